@@ -1,0 +1,40 @@
+"""Tokenized examples, stored end to end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Example i is `tokens[offsets[i]:offsets[i + 1]]`. The arrays may be memory-mapped.
+
+    `trained` marks the tokens that are scored. Nothing predicts an example's first token, so it is
+    never marked, and every example has at least one marked token.
+    """
+
+    tokens: np.ndarray  # int32
+    trained: np.ndarray  # bool, one per token
+    offsets: np.ndarray  # int64, one more than there are examples
+
+    @classmethod
+    def from_lists(cls, rows: Sequence[Sequence[int]]) -> "Examples":
+        """Examples in which every token after the first is scored."""
+        offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
+        tokens = np.array([token for row in rows for token in row], dtype=np.int32)
+        trained = np.ones(len(tokens), dtype=bool)
+        trained[offsets[:-1]] = False
+        return cls(tokens, trained, offsets)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        span = slice(self.offsets[index], self.offsets[index + 1])
+        return self.tokens[span], self.trained[span]
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
