@@ -1,0 +1,67 @@
+"""--preview_data: the counts, the lengths, and examples as the model sees them."""
+
+import unicodedata
+from itertools import groupby, pairwise
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from utils.data.examples import Examples
+from utils.data.prepare import PreparedData
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+OPEN, CLOSE = "⟦", "⟧"
+BARS = 10
+BAR_WIDTH = 40
+# Control and format characters, surrogates and Unicode's own line breaks.
+INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
+
+
+def render_preview(data: PreparedData, tokenizer: "PreTrainedTokenizerBase", count: int) -> str:
+    lines = [*data.report, "", "Tokens in a train example:", *_histogram(data.train.lengths)]
+    shown = min(count, len(data.train))
+    if shown:
+        lines += ["", f"Trained tokens stand between {OPEN} and {CLOSE}."]
+    # Spread evenly, so that a blend shows more than its first source.
+    for index in np.linspace(0, len(data.train) - 1, shown).round().astype(int):
+        tokens, trained = data.train[index]
+        title = f"--- Example {index + 1:,}: {len(tokens):,} tokens, {trained.sum():,} trained ---"
+        lines += ["", title, _marked(data.train, index, tokenizer)]
+    return "\n".join(lines)
+
+
+def _histogram(lengths: np.ndarray) -> list[str]:
+    low, high = int(lengths.min()), int(lengths.max())
+    width = (high - low) // BARS + 1
+    counts = np.bincount((lengths - low) // width)
+    edges = pairwise(range(low, high + width + 1, width))
+    return [
+        f"{start:>7,} to {min(end - 1, high):<7,} {count:>9,} {'#' * -(-BAR_WIDTH * count // counts.max())}"
+        for (start, end), count in zip(edges, counts, strict=True)
+    ]
+
+
+def _marked(examples: Examples, index: int, tokenizer: "PreTrainedTokenizerBase") -> str:
+    tokens, trained = examples[index]
+    pieces, end, shown = [], 0, 0
+    for is_trained, run in groupby(trained):
+        end += len(list(run))
+        # Decoded from the start: alone, a run can lose its first space or begin inside a character.
+        text = tokenizer.decode(tokens[:end].tolist(), clean_up_tokenization_spaces=False)
+        if end < len(tokens):
+            text = text.rstrip("\N{REPLACEMENT CHARACTER}")
+        piece, shown = _printable(text[shown:]), len(text)
+        pieces.append(f"{OPEN}{piece}{CLOSE}" if is_trained else piece)
+    return "".join(pieces)
+
+
+def _printable(text: str) -> str:
+    """Escapes what would act on a terminal, or pass for one of our marks."""
+    return "".join(
+        ascii(c)[1:-1]
+        if c in OPEN + CLOSE or (unicodedata.category(c) in INVISIBLE and c not in "\n\t")
+        else c
+        for c in text
+    )
