@@ -1,55 +1,111 @@
 """From the flags to tokenized train and evaluation examples."""
 
+import hashlib
+import json
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from utils.data.build import Builder
+from utils.data.cache import file_digest, load_or_build, private_folder
 from utils.data.examples import Examples
-from utils.data.split import cut
-from utils.data.tokenizer import end_token_id
+from utils.data.sources import Source, find_sources
+from utils.data.template import human_assistant_template
+from utils.data.tokenizer import end_token_id, tokenizer_identity
 from utils.errors import UserError
 from utils.settings import Settings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+NAMED_SET_LENGTH = 512
+LONGEST_DEFAULT_LENGTH = 4096
+# The flags that decide the tokens and do not show in the sources, the limits or the tokenizer.
+KEYED_FLAGS = ("seed", "prompt_column", "response_column", "train_on", "add_eot_token", "chat_template")
+
 
 @dataclass(frozen=True)
 class PreparedData:
     train: Examples
-    eval: Examples
+    eval: Examples  # may be empty
     max_seq_len: int
     largest_token_id: int
-    stop_token_ids: tuple[int, ...]
+    stop_token_ids: tuple[int, ...]  # the tokens that end a reply in this data
     report: tuple[str, ...]
 
 
 def prepare_data(
     settings: Settings, tokenizer: "PreTrainedTokenizerBase", position_limit: int | None
 ) -> PreparedData:
-    import datasets
+    """Every rank calls this; one builds the cache and the others wait for it.
 
-    named = any("Dahoas/" in path for path in settings.data_path)
-    limit = settings.max_seq_len or min(512 if named else 4096, position_limit or 4096)
-    if position_limit and limit > position_limit:
-        raise UserError(f"--max_seq_len {limit} is beyond the model's {position_limit} positions.")
-    end = end_token_id(tokenizer, settings)
-    rows: dict[str, list[list[int]]] = {"train": [], "test": []}
-    for name in settings.data_path:
-        if Path(name).is_file():
-            whole = datasets.load_dataset("json", data_files=name)["train"]
-            splits = whole.train_test_split(0.05, seed=settings.seed)
-        elif Path(name, "dataset_dict.json").exists():
-            splits = datasets.load_from_disk(name)
-        else:
-            splits = datasets.load_dataset(name)
-        shares = settings.data_split or ((2, 4, 4) if named else (1, 0, 0))
-        for split, found in rows.items():
-            chosen = splits[split].select(cut(len(splits[split]), shares, settings.seed)[0])
-            texts = [row["prompt"] + row["chosen"] for row in chosen]
-            found += [[*ids, end][:limit] for ids in tokenizer(texts, verbose=False).input_ids]
-    train = Examples.from_lists(rows["train"])
-    held_out = Examples.from_lists(rows["test"][: settings.max_eval_examples])
-    largest = int(max(train.tokens.max(), held_out.tokens.max(initial=0)))
-    report = (f"{len(train):,} train and {len(held_out):,} evaluation examples",)
-    return PreparedData(train, held_out, limit, largest, (end,), report)
+    If conversations are written in the Human/Assistant form, that becomes the tokenizer's chat template.
+    """
+    if position_limit and (settings.max_seq_len or 0) > position_limit:
+        raise UserError(
+            f"--max_seq_len {settings.max_seq_len} is beyond the model's {position_limit} positions.",
+            f"Give {position_limit} or less, or leave the flag out.",
+        )
+    folder = private_folder(settings.data_output_path)
+    sources = find_sources(settings, folder)
+    limits = [settings.max_seq_len or _default_length(source, position_limit) for source in sources]
+    fallback = human_assistant_template(tokenizer, end_token_id(tokenizer, settings))
+    template = tokenizer.chat_template or fallback
+    contents = _contents(sources)
+
+    def build(partial: Path) -> dict[str, Any]:
+        builder = Builder(settings, tokenizer, None if tokenizer.chat_template else fallback)
+        facts = builder.build(sources, limits, partial)
+        if _contents(sources) != contents:
+            raise UserError("A data file changed while it was being read.", "Run again once it is complete.")
+        return facts
+
+    key = _key(settings, tokenizer, template, [contents, limits])
+    (train, held, facts), cached = load_or_build(folder / key, build)
+    report = facts["report"]
+    if facts["has_conversations"]:
+        origin = "the Human/Assistant form" if template == fallback else "the model's"
+        report.append(f"Chat template: {settings.chat_template or origin}")
+        tokenizer.chat_template = template
+    kept = _first(held, settings.max_eval_examples)
+    report.append(
+        f"{len(train):,} train examples ({len(train.tokens):,} tokens) and {len(kept):,} for evaluation"
+        + (f" (of {len(held):,}, by --max_eval_examples)" if len(kept) < len(held) else "")
+        + (", from the cache" if cached else "")
+    )
+    return PreparedData(
+        train, kept, max(limits), facts["largest_token_id"], tuple(facts["stop_token_ids"]), tuple(report)
+    )
+
+
+def _default_length(source: Source, position_limit: int | None) -> int:
+    length = NAMED_SET_LENGTH if source.named else LONGEST_DEFAULT_LENGTH
+    return min(length, position_limit or length)
+
+
+def _first(examples: Examples, count: int | None) -> Examples:
+    offsets = examples.offsets[: (count or len(examples)) + 1]
+    return Examples(examples.tokens[: offsets[-1]], examples.trained[: offsets[-1]], offsets)
+
+
+def _contents(sources: list[Source]) -> list[Any]:
+    return [
+        [source.name, source.shares, source.eval_split, source.unused]
+        + [[(str(path), file_digest(path)) for path in files] for files in (source.train, source.eval)]
+        for source in sources
+    ]
+
+
+def _key(settings: Settings, tokenizer: "PreTrainedTokenizerBase", template: Any, data: list[Any]) -> str:
+    deciding = [
+        data,
+        [getattr(settings, flag) for flag in KEYED_FLAGS],
+        tokenizer_identity(tokenizer),
+        end_token_id(tokenizer, settings),
+        template,
+        date.today() if "strftime_now" in str(template) else None,
+        # This code decides the tokens too, and a version number could be forgotten.
+        [file_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))],
+    ]
+    return hashlib.sha256(json.dumps(deciding, default=str).encode()).hexdigest()[:32]

@@ -20,12 +20,11 @@ INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
 
 
 def render_preview(data: PreparedData, tokenizer: "PreTrainedTokenizerBase", count: int) -> str:
-    lines = [*data.report, "", "Tokens in a train example:", *_histogram(data.train.lengths)]
+    lines = [*map(_printable, data.report), "", "Tokens in a train example:", *_histogram(data.train.lengths)]
     shown = min(count, len(data.train))
     if shown:
         lines += ["", f"Trained tokens stand between {OPEN} and {CLOSE}."]
-    # Spread evenly, so that a blend shows more than its first source.
-    for index in np.linspace(0, len(data.train) - 1, shown).round().astype(int):
+    for index in range(shown):
         tokens, trained = data.train[index]
         title = f"--- Example {index + 1:,}: {len(tokens):,} tokens, {trained.sum():,} trained ---"
         lines += ["", title, _marked(data.train, index, tokenizer)]

@@ -1,8 +1,9 @@
 """The model's tokenizer, with the end token and the chat template that the flags ask for."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from utils.data.cache import file_digest
 from utils.errors import UserError
 from utils.settings import Settings
 
@@ -39,6 +40,26 @@ def end_token_id(tokenizer: "PreTrainedTokenizerBase", settings: Settings) -> in
     if settings.add_eot_token:
         return tokenizer.convert_tokens_to_ids(settings.eot_token)
     return tokenizer.eos_token_id
+
+
+def tokenizer_identity(tokenizer: "PreTrainedTokenizerBase") -> list[Any]:
+    """Everything about a tokenizer that decides its tokens, for the key of the cache."""
+    import tokenizers
+    import transformers
+
+    if hasattr(tokenizer, "backend_tokenizer"):
+        rules: Any = tokenizer.backend_tokenizer.to_str()
+    else:
+        # One written in Python is its vocabulary, its options, and the files that those name.
+        options = {name: str(value) for name, value in tokenizer.init_kwargs.items()}
+        files = [Path(options[name]) for name in tokenizer.vocab_files_names if name in options]
+        rules = [
+            sorted(tokenizer.get_vocab().items()),
+            options,
+            [file_digest(f) for f in files if f.is_file()],
+        ]
+    versions = [transformers.__version__, tokenizers.__version__]
+    return [type(tokenizer).__name__, rules, tokenizer.special_tokens_map, versions]
 
 
 def _read_template(path: Path) -> str:

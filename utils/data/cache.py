@@ -1,0 +1,141 @@
+"""The token cache: one folder of memory-mapped arrays for each key, complete or absent."""
+
+import hashlib
+import json
+import os
+import shutil
+import stat
+import tempfile
+from array import array
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from filelock import FileLock
+
+from utils.data.examples import Examples
+from utils.errors import UserError
+
+PARTS = ("train", "eval")
+Entry = tuple[Examples, Examples, dict[str, Any]]
+
+
+def private_folder(parent: Path | None) -> Path:
+    """A folder that only this user can read or change, also under a shared one such as /tmp."""
+    parent = parent or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "step1-sft")
+    folder = parent.expanduser() / f"tokens-{os.getuid()}"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.lstat()
+        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid():
+            raise PermissionError("it is a link, or belongs to another user")
+        if status.st_mode & 0o077:
+            folder.chmod(0o700)
+    except OSError as error:
+        raise _unwritable(folder, error) from error
+    return folder
+
+
+def _unwritable(folder: Path, error: OSError) -> UserError:
+    return UserError(
+        f"The token cache cannot be kept in {folder}: {error}",
+        "Give a folder with enough free space as --data_output_path.",
+    )
+
+
+def file_digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error}") from error
+
+
+def load_or_build(entry: Path, build: Callable[[Path], dict[str, Any]]) -> tuple[Entry, bool]:
+    """Also says whether it was there already. `build` fills a folder and returns the facts to keep."""
+    if found := _load(entry):
+        return found, True
+    try:
+        # No timeout: the other ranks wait for as long as one builds, and the lock ends with its holder.
+        with FileLock(entry.with_suffix(".lock")):
+            if found := _load(entry):
+                return found, True
+            for remains in [entry, *entry.parent.glob(f"{entry.name}.partial-*")]:
+                shutil.rmtree(remains, ignore_errors=True)
+            _build_atomically(entry, build)
+    except OSError as error:
+        raise _unwritable(entry.parent, error) from error
+    return _read(entry), False
+
+
+def _build_atomically(entry: Path, build: Callable[[Path], dict[str, Any]]) -> None:
+    partial = Path(tempfile.mkdtemp(prefix=f"{entry.name}.partial-", dir=entry.parent))
+    try:
+        (partial / "facts.json").write_text(json.dumps(build(partial)))
+        for path in partial.iterdir():
+            with path.open("rb+") as file:
+                os.fsync(file)
+        try:
+            partial.rename(entry)
+        except OSError:
+            # Some network file systems lock within a node only, so another node may have been first.
+            if not _load(entry):
+                raise
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _load(entry: Path) -> Entry | None:
+    try:
+        return _read(entry)
+    except (OSError, ValueError, EOFError):
+        return None
+
+
+def _read(entry: Path) -> Entry:
+    def mapped(name: str) -> np.ndarray:
+        # As a plain array, since slicing the memmap subclass is several times slower.
+        return np.asarray(np.load(entry / f"{name}.npy", mmap_mode="r", allow_pickle=False))
+
+    train, held = (Examples(*(mapped(f"{p}.{a}") for a in ("tokens", "trained", "offsets"))) for p in PARTS)
+    return train, held, json.loads((entry / "facts.json").read_bytes())
+
+
+class ExampleWriter:
+    """Takes examples in any order and stores them by position, holding none in memory."""
+
+    def __init__(self, scratch: IO[bytes]) -> None:
+        self._scratch = scratch
+        self._positions = array("d")
+        self._lengths = array("q")
+
+    def __len__(self) -> int:
+        return len(self._lengths)
+
+    def add(self, position: float, tokens: np.ndarray, trained: np.ndarray) -> None:
+        self._scratch.write(tokens.tobytes() + trained.tobytes())
+        self._positions.append(position)
+        self._lengths.append(len(tokens))
+
+    def save(self, folder: Path, part: str) -> None:
+        self._scratch.flush()
+        lengths = np.array(self._lengths, dtype=np.int64)
+        starts = 5 * (np.cumsum(lengths) - lengths)  # four bytes for a token and one for its mark
+        order = np.argsort(self._positions, kind="stable")
+        np.save(folder / f"{part}.offsets.npy", np.concatenate([[0], np.cumsum(lengths[order])]))
+        with (
+            (folder / f"{part}.tokens.npy").open("wb") as tokens,
+            (folder / f"{part}.trained.npy").open("wb") as trained,
+        ):
+            for file, dtype in ((tokens, np.int32), (trained, np.bool_)):
+                header = {
+                    "descr": np.dtype(dtype).str,
+                    "fortran_order": False,
+                    "shape": (int(lengths.sum()),),
+                }
+                np.lib.format.write_array_header_1_0(file, header)
+            for start, length in zip(starts[order], lengths[order], strict=True):
+                example = os.pread(self._scratch.fileno(), 5 * length, start)
+                tokens.write(example[: 4 * length])
+                trained.write(example[4 * length :])

@@ -1,0 +1,90 @@
+"""From text, and the places of the replies in it, to tokens and the marks of those that are scored."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Passage:
+    text: str
+    replies: Sequence[Span] | None  # the characters that are scored; None for all
+    templated: bool  # a chat template has written the begin and end tokens
+
+
+def begin_tokens(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
+    """What the tokenizer puts before any text. That it has a bos_token does not mean that it does."""
+    plain, framed = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    return next((framed[:n] for n in range(len(framed)) if framed[n : n + len(plain)] == plain), [])
+
+
+class Encoder:
+    """Tokenizes each passage whole, as at inference. A token that holds any part of a reply is scored."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", end_token_id: int) -> None:
+        self._tokenizer = tokenizer
+        self._begin = begin_tokens(tokenizer)
+        self._end = end_token_id
+
+    @cached_property
+    def _backend(self) -> Any:
+        from tokenizers import Tokenizer
+
+        # A copy with nothing that cuts or pads, and no post-processor to trim spaces from the offsets.
+        backend = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
+        backend.no_truncation()
+        backend.no_padding()
+        backend.post_processor = None
+        return backend
+
+    def encode(self, passages: Sequence[Passage]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        tokenize = self._by_offsets if hasattr(self._tokenizer, "backend_tokenizer") else self._by_prefixes
+        for passage, (ids, spans) in zip(passages, tokenize(passages), strict=True):
+            begin, end = [], []
+            if not passage.templated:
+                begin = [] if ids[: len(self._begin)] == self._begin else self._begin
+                end = [] if ids[-1:] == [self._end] else [self._end]
+            tokens = np.array(begin + ids + end, dtype=np.int32)
+            trained = np.full(len(tokens), passage.replies is None)
+            for first, last in spans:
+                trained[len(begin) + first : len(begin) + last] = True
+            trained[len(tokens) - len(end) :] = True
+            trained[:1] = False
+            yield tokens, trained
+
+    def _by_offsets(self, passages: Sequence[Passage]) -> Iterator[tuple[list[int], list[Span]]]:
+        needs_offsets = any(passage.replies for passage in passages)
+        encode = self._backend.encode_batch if needs_offsets else self._backend.encode_batch_fast
+        encodings = encode([passage.text for passage in passages], add_special_tokens=False)
+        for passage, encoding in zip(passages, encodings, strict=True):
+            yield encoding.ids, [_overlapping(encoding, *span) for span in passage.replies or ()]
+
+    def _by_prefixes(self, passages: Sequence[Passage]) -> Iterator[tuple[list[int], list[Span]]]:
+        """For tokenizers written in Python, which give no offsets."""
+
+        def encode(text: str) -> list[int]:
+            return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+        def shared(ids: list[int], text: str) -> int:
+            prefix = encode(text)
+            pairs = enumerate(zip(ids, prefix, strict=False))
+            return next((n for n, (ours, theirs) in pairs if ours != theirs), len(prefix))
+
+        for passage in passages:
+            text, ids = passage.text, encode(passage.text)
+            yield ids, [(shared(ids, text[:a]), shared(ids, text[:b])) for a, b in passage.replies or ()]
+
+
+def _overlapping(encoding: Any, start: int, end: int) -> Span:
+    tokens = range(len(encoding))
+    first = bisect_right(tokens, start, key=lambda token: encoding.token_to_chars(token)[1])
+    return first, bisect_left(tokens, end, lo=first, key=lambda token: encoding.token_to_chars(token)[0])

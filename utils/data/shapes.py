@@ -1,0 +1,158 @@
+"""Recognises what kind of data a set of columns is, and turns its rows into records."""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from utils.data.json_rows import decoded
+from utils.data.messages import conversation, read_messages
+from utils.data.records import (
+    Conversation,
+    Message,
+    Row,
+    Text,
+    Unusable,
+    column_name,
+    optional_text,
+    required_text,
+)
+from utils.errors import UserError
+from utils.settings import Settings
+
+# In each list the first column that is present wins.
+CONVERSATIONS = ("messages", "conversations", "conversation")
+PROMPTS = ("prompt", "instruction", "question", "query", "problem", "input")
+REPLIES = ("chosen", "response", "completion", "output", "solution", "answer")
+CONTEXTS = ("input", "context")
+SYSTEMS = ("system", "system_prompt")
+TEXTS = ("text", "chosen")
+# Pairs that are by convention two halves of one text, not a question and its answer.
+JOINED = (("prompt", "chosen"), ("prompt", "completion"))
+
+_MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"')
+
+
+@dataclass(frozen=True)
+class Shape:
+    columns: tuple[str, ...]
+    read: Callable[[Row], Text | Conversation]
+    scores_all: bool = False  # unless --train_on says otherwise
+
+
+def recognise(columns: Collection[str], settings: Settings) -> Shape | None:
+    prompt, reply = _first(PROMPTS, columns), _first(REPLIES, columns)
+    if has_given_columns(columns, settings):
+        given_prompt, given_reply = given_columns(settings)
+        reply = given_reply or _first(REPLIES, set(columns) - {given_prompt})
+        prompt = given_prompt or _first(PROMPTS, set(columns) - {reply})
+        if not reply:
+            return None
+    elif turns := _first(CONVERSATIONS, columns):
+        if "chosen" in columns:
+            return Shape((turns, "chosen"), partial(_preferred, turns))
+        return Shape((turns,), lambda row: _conversation(row, read_messages(row.get(turns), turns)))
+    elif not (prompt and reply):
+        prompt, reply = None, _first(TEXTS, columns)
+    if not reply:
+        return None
+    if not prompt:
+        return Shape((reply,), partial(_whole, reply))
+    if (prompt, reply) in JOINED and not settings.chat_template:
+        return Shape((prompt, reply), partial(_pair, prompt, None, reply, True), reply == "chosen")
+    context = None if settings.prompt_column else _first(CONTEXTS, set(columns) - {prompt, reply})
+    used = tuple(name for name in (prompt, context, reply) if name)
+    return Shape(used, partial(_pair, prompt, context, reply, False), (prompt, reply) == JOINED[0])
+
+
+def given_columns(settings: Settings) -> tuple[str, str]:
+    return column_name(settings.prompt_column or ""), column_name(settings.response_column or "")
+
+
+def has_given_columns(columns: Collection[str], settings: Settings) -> bool:
+    given = [name for name in given_columns(settings) if name]
+    return bool(given) and all(name in columns for name in given)
+
+
+def _first(names: tuple[str, ...], columns: Collection[str]) -> str | None:
+    return next((name for name in names if name in columns), None)
+
+
+def _holds_messages(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(_MESSAGES_AS_JSON.match(value))
+    first = value[0] if isinstance(value, list) and value else value
+    if isinstance(first, dict):
+        return any(column_name(name) in ("role", "from") for name in first)
+    return value == [] or (isinstance(first, str) and _holds_messages(f"[{first}"))
+
+
+def _turns(row: Row, column: str, role: str) -> list[Message]:
+    value = row.get(column)
+    if _holds_messages(value):
+        return read_messages(value, column)
+    return [{"role": role, "content": required_text(value, column)}]
+
+
+def _refuse_undesirable(row: Row) -> None:
+    """Unpaired preference data has bad replies too, marked false."""
+    if row.get("kto_tag", row.get("label")) is False:
+        raise Unusable("the reply is labelled false")
+
+
+def _conversation(row: Row, messages: list[Message]) -> Conversation:
+    _refuse_undesirable(row)
+    system = optional_text(row.get(_first(SYSTEMS, row) or SYSTEMS[0]), "system")
+    return conversation(messages, system, row.get("tools") or row.get("functions"))
+
+
+def _whole(column: str, row: Row) -> Text | Conversation:
+    if _holds_messages(row.get(column)):
+        return _conversation(row, read_messages(row[column], column))
+    return Text("", required_text(row.get(column), column))
+
+
+def _continued(before: list[Message], reply: list[Message]) -> list[Message]:
+    """Some preference sets repeat the whole conversation in `chosen`."""
+    return before + reply if reply[0]["role"] == "assistant" else reply
+
+
+def _preferred(turns: str, row: Row) -> Conversation:
+    messages = read_messages(row.get(turns), turns)
+    if messages[-1]["role"] != "assistant":
+        messages = _continued(messages, _turns(row, "chosen", "assistant"))
+    elif row.get("chosen"):
+        messages = _continued(messages[:-1], _turns(row, "chosen", "assistant"))
+    return _conversation(row, messages)
+
+
+def _pair(prompt: str, context: str | None, reply: str, joined: bool, row: Row) -> Text | Conversation:
+    extra = optional_text(row.get(context), context) if context else ""
+    if extra.strip() and not _holds_messages(row.get(prompt)):
+        asked = optional_text(row.get(prompt), prompt)
+        row = row | {prompt: f"{asked}\n\n{extra}" if asked.strip() else extra}
+    if not (_holds_messages(row.get(prompt)) or _holds_messages(row.get(reply))):
+        text = Text(required_text(row.get(prompt), prompt), required_text(row.get(reply), reply))
+        # A prompt in rm-static's form has been through a template already.
+        if joined or text.prompt.rstrip().endswith("Assistant:"):
+            _refuse_undesirable(row)
+            return text
+    before = [*_history(row), *_turns(row, prompt, "user")]
+    return _conversation(row, _continued(before, _turns(row, reply, "assistant")))
+
+
+def _history(row: Row) -> list[Message]:
+    """Alpaca's earlier turns: pairs of a prompt and a reply."""
+    history = decoded(row.get("history"), "history")
+    if not history:
+        return []
+    if _holds_messages(history):
+        return read_messages(history, "history")
+    if not isinstance(history, list) or not all(isinstance(p, list) and len(p) == 2 for p in history):
+        raise UserError("history is not a list of [prompt, reply] pairs.")
+    return [
+        {"role": role, "content": optional_text(text, "history")}
+        for pair in history
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
