@@ -1,0 +1,124 @@
+"""Finds a way to train on a GPU by elimination. The probe is passed in, so nothing here needs a device."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from utils.errors import UserError
+from utils.machine.diagnosis import describe_failure, explain_failed_probe, likeliest_cause, mixed_libraries
+from utils.machine.libraries import are_mixed, as_command
+from utils.machine.report import Report
+
+# torch reads this at its first product with a bias, and from then on leaves cuBLASLt's fused call alone.
+NO_LT = {"DISABLE_ADDMM_CUDA_LT": "1"}
+_FALLBACK_DTYPES = {"bf16": ("fp16", "fp32"), "fp16": ("fp32",)}
+
+
+@dataclass(frozen=True)
+class Route:
+    """How a run departs from the machine as it was found."""
+
+    no_lt: bool = False
+    clean_libraries: bool = False
+    other_dtype: str | None = None
+
+    def __str__(self) -> str:
+        parts = (
+            self.clean_libraries and "torch's own CUDA libraries",
+            self.no_lt and "the bias added separately (no cuBLASLt)",
+            self.other_dtype,
+        )
+        return " and ".join(part for part in parts if part)
+
+
+@dataclass(frozen=True)
+class Options:
+    """What is left to vary."""
+
+    clean_path: Mapping[str, str]  # Empty if the library path is clean already.
+    lt_is_on: bool
+    dtype_is_free: bool
+
+    def environment(self, route: Route) -> dict[str, str]:
+        return {**(self.clean_path if route.clean_libraries else {}), **(NO_LT if route.no_lt else {})}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    route: Route
+    report: Report
+    notes: tuple[str, ...] = ()
+
+
+def routes_to_try(failed: Report, options: Options) -> list[Route]:
+    cause = likeliest_cause(failed, {})
+    if cause and cause.certain:
+        return []
+    clean = [Route(clean_libraries=True)] if options.clean_path else []
+    if failed.stage != "products":
+        return clean
+    no_lt = [Route(no_lt=True)] if options.lt_is_on else []
+    mixed = bool(clean) and are_mixed(failed.libraries)
+    # Where the libraries are seen to be mixed, avoiding cuBLASLt would only hide it.
+    routes = clean + no_lt if mixed else no_lt + clean
+    if clean and no_lt:
+        routes.append(Route(no_lt=True, clean_libraries=True))
+    if options.dtype_is_free:
+        others = _FALLBACK_DTYPES.get(failed.dtype, ())
+        routes += [Route(clean_libraries=mixed, other_dtype=dtype) for dtype in others]
+    return routes
+
+
+def _taking(route: Route, options: Options) -> str:
+    steps = [f"run `{as_command(changes)}`"] if (changes := options.environment(route)) else []
+    steps += [f"pass --dtype {route.other_dtype}"] if route.other_dtype else []
+    return f"The check passes with {route}, so this run uses that. To start that way, {' and '.join(steps)}."
+
+
+def find_route(first: Report, options: Options, probe: Callable[[Route], Report]) -> Verdict:
+    """The first route on which the probe passes. `first` is the report on the machine as it was found."""
+    findings = (mixed_libraries(first),) if are_mixed(first.libraries) else ()
+    if first.passed:
+        # Mixed libraries fail on some shapes only, and training meets more shapes than the probe does.
+        clean = Route(clean_libraries=True)
+        if findings and options.clean_path and (report := probe(clean)).passed:
+            return Verdict(clean, report, (*findings, _taking(clean, options)))
+        return Verdict(Route(), first, findings)
+    tried = []
+    for route in routes_to_try(first, options):
+        report = probe(route)
+        if report.passed:
+            return Verdict(route, report, (describe_failure(first), *findings, _taking(route, options)))
+        if first.stage != "products" and report.stage == "products":
+            # The clean path got CUDA started and uncovered a second fault: go on from there.
+            rest = find_route(
+                report, replace(options, clean_path={}), lambda r: probe(replace(r, clean_libraries=True))
+            )
+            both = replace(rest.route, clean_libraries=True)
+            notes = (describe_failure(first), describe_failure(report), _taking(both, options))
+            return Verdict(both, rest.report, notes)
+        tried.append(str(route))
+    raise explain_failed_probe(first, tried, first.stage == "products" and not options.dtype_is_free)
+
+
+def require_a_gpu_per_rank(report: Report, local_ranks: int) -> None:
+    if report.gpu_count and report.gpu_count < local_ranks:
+        raise UserError(
+            f"{local_ranks} ranks were started on this machine, but it shows {report.gpu_count} GPU(s).",
+            f"Start at most {report.gpu_count} (deepspeed --num_gpus, torchrun --nproc_per_node), "
+            "or list more cards in CUDA_VISIBLE_DEVICES.",
+        )
+
+
+def remarks(report: Report, local_ranks: int) -> tuple[str, ...]:
+    """What a user should know about a GPU that works."""
+    notes = []
+    if report.taken_by_others:
+        notes.append(f"Other processes hold most of {report.name}: {report.memory}.")
+    if report.dtype == "bf16" and not report.native_bf16:
+        notes.append(f"{report.name} only emulates bf16, which is slow. --dtype auto would use fp16.")
+    if report.gpu_count and report.gpu_count > local_ranks:
+        notes.append(
+            f"This run uses {local_ranks} of {report.gpu_count} GPUs. To use them all, start it with "
+            f"`deepspeed --num_gpus {report.gpu_count} main.py ...` or a single_node recipe."
+        )
+    return tuple(notes)

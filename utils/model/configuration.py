@@ -1,0 +1,179 @@
+"""Reads a model's configuration, and refuses within seconds a model that could not be trained."""
+
+import errno
+import json
+import logging
+import pickle
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import validate_repo_id
+from safetensors import SafetensorError
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    PretrainedConfig,
+)
+
+from utils.errors import UserError
+from utils.machine import model_folder
+from utils.machine.diagnosis import error_chain
+from utils.machine.hub import explain_hub_error, require_hub_file, without_credentials
+from utils.settings import Settings
+
+_log = logging.getLogger(__name__)
+
+_DROPOUT_RATE = re.compile(r"dropout|pdrop|(^|_)drop_rate")
+_POSITION_LIMITS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "max_sequence_length",
+    "seq_length",
+)
+_OTHER_HEAD = re.compile(r"For(\w+Classification|QuestionAnswering|MultipleChoice|MaskedLM)$")
+# transformers lists these as causal LMs and not as masked ones, yet they look ahead by default.
+_BIDIRECTIONAL = ("xlnet", "bert-generation")
+_DAMAGED_WEIGHTS = re.compile(r"PytorchStreamReader|unexpected EOF|Unable to load weights from")
+
+
+def _needs_remote_code(name: str) -> UserError:
+    return UserError(
+        f"{name!r} comes with its own Python code, which would run on this machine with your rights.",
+        "Read that code, and if you trust it add --trust_remote_code.",
+    )
+
+
+def _explain(name: str, error: Exception) -> UserError | None:
+    if explained := explain_hub_error(name, error):
+        return explained
+    text = without_credentials(" ".join(str(error).split()))
+    chain = error_chain(error)
+    if "trust_remote_code=True" in text:
+        return _needs_remote_code(name)
+    if unknown := re.search(r"has model type `(.*?)` but", text):
+        return UserError(
+            f"{name!r} is a {unknown[1]!r} model, which this version of transformers does not know.",
+            "Upgrade transformers, or choose another model.",
+        )
+    if "ignore_mismatched_sizes" in text:
+        return UserError(
+            f"The weights of {name!r} do not have the shapes that its config.json gives.",
+            "Restore the config.json that was saved with these weights.",
+        )
+    if any(isinstance(link, OSError) and link.errno in (errno.ENOSPC, errno.EDQUOT) for link in chain):
+        return UserError(f"The disk filled up while fetching {name!r}.", "Set HF_HOME to a larger disk.")
+    if isinstance(error, pickle.UnpicklingError):
+        # torch's own message suggests turning its safety check off.
+        return UserError(
+            f"The weights of {name!r} are damaged, or hold Python objects that are not safe to load.",
+            "Fetch the model again, as safetensors if there is a choice.",
+        )
+    damage = SafetensorError | EOFError | json.JSONDecodeError | UnicodeDecodeError
+    if any(isinstance(link, damage) for link in chain) or _DAMAGED_WEIGHTS.search(text):
+        return UserError(
+            f"A file of {name!r} is truncated or damaged: {text[:300]}", model_folder.DOWNLOAD_AGAIN
+        )
+    if isinstance(error, OSError | ValueError | ImportError | hub_errors.StrictDataclassError):
+        return UserError(f"{name!r} cannot be loaded: {text[:500]}")
+    return None
+
+
+@contextmanager
+def explain_loading(name: str) -> Iterator[None]:
+    """Turn the libraries' failures to fetch or read the model `name` into UserErrors."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        model_folder.refuse_small_pointers(Path(name))
+        if explained := _explain(name, error):
+            raise explained from error
+        raise
+
+
+def _require_model(name: str) -> None:
+    path = Path(name)
+    if name and path.is_dir():
+        return model_folder.require_config(path)
+    if path.is_file():
+        raise UserError(
+            f"--model_name_or_path {name!r} is a file.", "Give the folder that holds the model's config.json."
+        )
+    try:
+        validate_repo_id(name)
+    except hub_errors.HFValidationError:
+        where = "" if path.is_absolute() else f" in {str(Path.cwd())!r}"
+        raise UserError(
+            f"There is no folder {name!r}{where}.",
+            "Give --model_name_or_path a model's folder, or a Hub name such as facebook/opt-1.3b.",
+        ) from None
+    try:
+        require_hub_file(name, "config.json")
+    except hub_errors.RemoteEntryNotFoundError:
+        raise UserError(
+            f"The repository {name!r} has no config.json, so it is not a whole transformers model.",
+            "If it holds an adapter or GGUF files, give the model that they were made from.",
+        ) from None
+
+
+def _require_causal(name: str, config: PretrainedConfig, trust_remote_code: bool) -> None:
+    built_in = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    if own_code and not built_in and not trust_remote_code:
+        raise _needs_remote_code(name)
+    # BERT and BART have causal variants in transformers, so they would load and train to no purpose.
+    masked = type(config) in MODEL_FOR_MASKED_LM_MAPPING or config.model_type in _BIDIRECTIONAL
+    looks_ahead = masked and not (getattr(config, "is_decoder", False) or getattr(config, "causal", False))
+    other_head = next(filter(_OTHER_HEAD.search, config.architectures or ()), None)
+    if config.is_encoder_decoder or looks_ahead or other_head or not (built_in or own_code):
+        raise UserError(
+            f"{name!r} is a {other_head or config.model_type} model, not a causal language model.",
+            "Choose a decoder-only model that predicts the next token, such as OPT, Llama or Qwen.",
+        )
+
+
+def set_dropout(config: PretrainedConfig | dict[str, Any], rate: float) -> int:
+    """Set every dropout rate, in nested configurations too. Returns how many there are."""
+    count = 0
+    values = config if isinstance(config, dict) else vars(config)
+    for key, value in list(values.items()):
+        if isinstance(value, PretrainedConfig | dict):
+            count += set_dropout(value, rate)
+        elif type(value) in (int, float) and _DROPOUT_RATE.search(str(key)):
+            count += 1
+            if isinstance(config, dict):
+                config[key] = rate
+                continue
+            try:
+                setattr(config, key, type(value)(0) if rate == 0 else rate)
+            except hub_errors.StrictDataclassError:
+                # MPT types a rate as int. Forcing it would save a model that does not load.
+                _log.warning("--dropout leaves %s at %s: transformers refuses %s there.", key, value, rate)
+    return count
+
+
+def load_config(settings: Settings) -> PretrainedConfig:
+    name = settings.model_name_or_path
+    with explain_loading(name):
+        _require_model(name)
+        config = AutoConfig.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
+        _require_causal(name, config, settings.trust_remote_code)
+        if Path(name).is_dir():
+            model_folder.require_weights(Path(name), getattr(config, "transformers_weights", None))
+    if settings.dropout is not None and not set_dropout(config, settings.dropout):
+        _log.warning("--dropout does nothing: this model has no dropout rate.")
+    return config
+
+
+def position_limit(config: PretrainedConfig) -> int | None:
+    """The longest sequence that the model takes, or None if it has no limit (Bloom, Mamba)."""
+    text = config.get_text_config()
+    limits = (getattr(text, key, None) for key in _POSITION_LIMITS)
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
