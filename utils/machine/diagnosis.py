@@ -1,4 +1,4 @@
-"""From a failure on a GPU to its likeliest cause and the cure. Makes no device call."""
+"""From a failure on a GPU to its likeliest cause and the cure."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from utils.errors import UserError
+from utils.machine.hardware import standing_cuda_error
 from utils.machine.libraries import (
     TOOLKIT_LIBRARY,
     are_mixed,
@@ -22,10 +23,12 @@ INSTALL_PAGE = "https://pytorch.org/get-started/locally/"
 USE_THE_CPU = 'To train on the CPU instead, put CUDA_VISIBLE_DEVICES="" before the command.'
 _PIP = f"{shlex.quote(sys.executable)} -m pip install --force-reinstall"
 _LIST_PROCESSES = "nvidia-smi --query-compute-apps=pid,name,used_memory --format=csv"
+_FIND_A_CARD = f"See which with `{_LIST_PROCESSES}`, or choose another card with CUDA_VISIBLE_DEVICES."
 _CUDA_ERROR = re.compile(
     r"CUDA (driver |runtime )?error|CU(BLAS|DNN)_STATUS_|NCCL (error|communicator)|nccl\w+Error|"
     r"Triton Error \[CUDA\]|WorkNCCL|NVIDIA driver|No CUDA GPUs|cudaGetDeviceCount"
 )
+_ASSERT = "device-side assert"
 _NO_MEMORY = re.compile(r"out of memory|STATUS_ALLOC_FAILED")
 
 
@@ -38,14 +41,14 @@ class Cause:
 
 # Errors whose text names the cause. The first match wins.
 _KNOWN_ERRORS = {
-    r"device-side assert": Cause(
+    _ASSERT: Cause(
         "A kernel met an index out of range, usually a token id or a position beyond the model's tables.",
         "Check that the tokenizer belongs to this model and that --max_seq_len is within its positions. "
         "CUDA_LAUNCH_BLOCKING=1 before the command stops at the kernel itself.",
     ),
     r"busy or unavailable": Cause(
         "The card is in exclusive mode, and another process holds it.",
-        f"See which with `{_LIST_PROCESSES}`, or choose another card with CUDA_VISIBLE_DEVICES.",
+        _FIND_A_CARD,
         certain=True,
     ),
     r"driver / cuda driver combination|forward compatibility was attempted": Cause(
@@ -153,24 +156,23 @@ def _missing_architecture(report: Report) -> Cause | None:
 
 def _full_card(report: Report) -> Cause | None:
     nearly_full = report.taken_by_others and (report.free_bytes or 0) < GIB
-    if not nearly_full and not _NO_MEMORY.search(report.error):
+    # After a device assert, cuBLAS can report any status, a failed allocation too.
+    if _ASSERT in report.error or not (nearly_full or _NO_MEMORY.search(report.error)):
         return None
     if report.taken_by_others or (report.stage == "start" and report.free_bytes is None):
+        return Cause(f"Other processes have filled the card: {report.memory}.", _FIND_A_CARD, certain=True)
+    if report.free_bytes is None:
         return Cause(
-            f"Other processes have filled the card: {report.memory}.",
-            f"See which with `{_LIST_PROCESSES}`, or choose another card with CUDA_VISIBLE_DEVICES.",
+            "The card ran out of the memory that CUDA's own libraries need.",
+            f"Leave them more with a lower --memory_limit_gb, and look for other users: `{_LIST_PROCESSES}`.",
+        )
+    if "out of memory" in report.error:
+        return Cause(
+            f"One layer of this model did not fit on the card, where {report.memory}.",
+            f"Use a smaller model or a larger card, if no other process uses this one: `{_LIST_PROCESSES}`.",
             certain=True,
         )
-    if report.free_bytes is not None:
-        return Cause(
-            f"The card is too small for one layer of this model: {report.memory}.",
-            "Use a smaller model or a larger card.",
-            certain=True,
-        )
-    return Cause(
-        "The card ran out of the memory that CUDA's own libraries need.",
-        f"Leave them more with a lower --memory_limit_gb, and look for other users: `{_LIST_PROCESSES}`.",
-    )
+    return None
 
 
 def _named_by_the_error(report: Report) -> Cause | None:
@@ -254,11 +256,10 @@ def explain_cuda_error(error: BaseException) -> UserError | None:
     # After the first CUDA error every call fails, clean-up included, so the earliest is the one that tells.
     for link in reversed(error_chain(error)):
         if is_library_failure(link) or (not isinstance(link, UserError) and _CUDA_ERROR.search(str(link))):
-            # The context is broken by now, so only what needs no device is gathered.
             version = getattr(sys.modules.get("torch"), "version", None)
             report = Report(
                 stage="products",
-                error=str(link),
+                error=f"{link}\n{standing_cuda_error()}",
                 torch_version=getattr(version, "__version__", ""),
                 built_for_cuda=getattr(version, "cuda", None),
                 libraries=loaded_cublas(),

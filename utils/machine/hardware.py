@@ -2,6 +2,7 @@
 
 import platform
 import shutil
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -38,6 +39,17 @@ def torch_counts_a_gpu() -> bool:
     import torch
 
     return torch.cuda.device_count() > 0
+
+
+def standing_cuda_error() -> str:
+    """The error that broke this process's context, if any. cuBLAS reports it only as a status of its own."""
+    torch = sys.modules.get("torch")
+    try:
+        if torch and torch.cuda.is_initialized():
+            torch.cuda.current_stream().query()  # Unlike synchronizing, this cannot hang.
+    except RuntimeError as error:
+        return str(error)
+    return ""
 
 
 def cpu_name() -> str:

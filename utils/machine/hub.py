@@ -74,13 +74,13 @@ def explain_hub_error(name: str, error: BaseException) -> UserError | None:
     return None
 
 
-def _ask_once(url: str) -> BaseException | None:
-    """The library's timeout is per address and leaves out DNS, so the deadline is kept from outside."""
+def hub_failure(name: str, file: str) -> Exception | None:
+    """Ask for a file once. The library's timeout is per address and leaves out DNS, so we keep our own."""
     outcome: Future[Exception | None] = Future()
 
     def ask() -> None:
         try:
-            get_hf_file_metadata(url)
+            get_hf_file_metadata(hf_hub_url(name, file))
         except Exception as error:
             outcome.set_result(error)
         else:
@@ -95,7 +95,7 @@ def _ask_once(url: str) -> BaseException | None:
 
 def require_hub_file(name: str, file: str) -> None:
     """Raise the Hub's error after one attempt, where a download would retry for minutes."""
-    failure = _ask_once(hf_hub_url(name, file))
+    failure = hub_failure(name, file)
     if failure is None:
         return
     if not isinstance(try_to_load_from_cache(name, file), str):

@@ -54,7 +54,10 @@ def _refuse_adapter(folder: Path) -> None:
 
 
 def require_config(folder: Path) -> None:
-    if (folder / "config.json").is_file():
+    config = folder / "config.json"
+    if config.is_file():
+        if not isinstance(json.loads(config.read_bytes()), dict):
+            raise UserError(f"{str(config)!r} is not a JSON object.", "Restore the model's own config.json.")
         return
     _refuse_adapter(folder)
     nested = sorted([*folder.glob("*/config.json"), *folder.glob("snapshots/*/config.json")])

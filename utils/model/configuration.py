@@ -23,7 +23,7 @@ from transformers import (
 from utils.errors import UserError
 from utils.machine import model_folder
 from utils.machine.diagnosis import error_chain
-from utils.machine.hub import explain_hub_error, require_hub_file, without_credentials
+from utils.machine.hub import explain_hub_error, hub_failure, require_hub_file, without_credentials
 from utils.settings import Settings
 
 _log = logging.getLogger(__name__)
@@ -54,6 +54,12 @@ def _explain(name: str, error: Exception) -> UserError | None:
         return explained
     text = without_credentials(" ".join(str(error).split()))
     chain = error_chain(error)
+    codes = {link.errno for link in chain if isinstance(link, OSError)}
+    if "does not appear to have" in text and not Path(name).is_dir():
+        # transformers says this of weights that are gated or out of reach too, and drops the reason.
+        failure = hub_failure(name, "model.safetensors")
+        if failure and (explained := explain_hub_error(name, failure)):
+            return explained
     if "trust_remote_code=True" in text:
         return _needs_remote_code(name)
     if unknown := re.search(r"has model type `(.*?)` but", text):
@@ -66,7 +72,7 @@ def _explain(name: str, error: Exception) -> UserError | None:
             f"The weights of {name!r} do not have the shapes that its config.json gives.",
             "Restore the config.json that was saved with these weights.",
         )
-    if any(isinstance(link, OSError) and link.errno in (errno.ENOSPC, errno.EDQUOT) for link in chain):
+    if codes & {errno.ENOSPC, errno.EDQUOT}:
         return UserError(f"The disk filled up while fetching {name!r}.", "Set HF_HOME to a larger disk.")
     if isinstance(error, pickle.UnpicklingError):
         # torch's own message suggests turning its safety check off.
@@ -75,7 +81,12 @@ def _explain(name: str, error: Exception) -> UserError | None:
             "Fetch the model again, as safetensors if there is a choice.",
         )
     damage = SafetensorError | EOFError | json.JSONDecodeError | UnicodeDecodeError
-    if any(isinstance(link, damage) for link in chain) or _DAMAGED_WEIGHTS.search(text):
+    # EINVAL: torch seeks to before the start of a zip whose end is missing.
+    if (
+        any(isinstance(link, damage) for link in chain)
+        or errno.EINVAL in codes
+        or _DAMAGED_WEIGHTS.search(text)
+    ):
         return UserError(
             f"A file of {name!r} is truncated or damaged: {text[:300]}", model_folder.DOWNLOAD_AGAIN
         )
