@@ -3,7 +3,9 @@
 import tempfile
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +28,9 @@ from utils.settings import Settings
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-BATCH_CHARACTERS = 2**20
+BATCH_CHARACTERS = 2**19
+
+_Item = tuple[int, str, Passage]  # a row's number, its place and its text
 
 
 @dataclass(frozen=True)
@@ -135,23 +139,22 @@ class Builder:
             positions[chosen] = (np.arange(len(chosen)) + 0.5) / max(len(chosen), 1)
 
         tally = _Tally()
-        for batch in _batches(self._passages(source, files, parts >= 0, tally)):
-            encoded = self._encoder.encode([passage for _, _, passage in batch])
-            for (number, place, _), (tokens, trained) in zip(batch, encoded, strict=True):
-                if not trained[:limit].any():
-                    late = f"its reply starts after token {limit:,} (--max_seq_len)"
-                    tally.skip(late if trained.any() else "it has no reply to score", place)
-                    continue
-                if len(tokens) > limit:
-                    tally.truncated += 1
-                    tally.tokens_cut += len(tokens) - limit
-                self._largest_token_id = max(self._largest_token_id, int(tokens[:limit].max()))
-                writers[parts[number]].add(positions[number], tokens[:limit], trained[:limit])
+        passages = self._passages(source, files, parts >= 0, tally)
+        for (number, place, _), (tokens, trained) in _encoded(passages, self._encoder):
+            if not trained[:limit].any():
+                late = f"its reply starts after token {limit:,} (--max_seq_len)"
+                tally.skip(late if trained.any() else "it has no reply to score", place)
+                continue
+            if len(tokens) > limit:
+                tally.truncated += 1
+                tally.tokens_cut += len(tokens) - limit
+            self._largest_token_id = max(self._largest_token_id, int(tokens[:limit].max()))
+            writers[parts[number]].add(positions[number], tokens[:limit], trained[:limit])
         return _describe(source, files, selection, tally, limit)
 
     def _passages(
         self, source: Source, files: list[_File], used: np.ndarray, tally: _Tally
-    ) -> Iterator[tuple[int, str, Passage]]:
+    ) -> Iterator[_Item]:
         rows = ((file, *row) for file in files for row in self._read(source, file.path, []))
         progress = tqdm(rows, "Tokenizing", len(used), leave=False, unit=" rows", delay=2, disable=None)
         for number, ((file, place, row), is_used) in enumerate(zip(progress, used, strict=False)):
@@ -170,14 +173,15 @@ class Builder:
 
     def _passage(self, shape: Shape, row: Row, tally: _Tally) -> Passage:
         record = shape.read(row)
-        scores_all = self._settings.train_on == "all" if self._settings.train_on else shape.scores_all
+        train_on = self._settings.train_on
         if isinstance(record, Conversation):
-            passage = self._chat.write(record, self._settings.train_on == "all")
+            passage = self._chat.write(record, train_on == "all")
         else:
             # White space after an end token in the data would hide it, and it would be doubled.
             ended = record.reply.rstrip().endswith(self._end_token)
             text = record.prompt + (record.reply.rstrip() if ended else record.reply)
-            replies = None if scores_all or not record.prompt else [(len(record.prompt), len(text))]
+            scores_all = train_on == "all" or not record.prompt or (shape.scores_all and not train_on)
+            replies = None if scores_all else [(len(record.prompt), len(text))]
             passage = Passage(text, replies, templated=False)
         try:
             passage.text.encode()
@@ -191,7 +195,18 @@ class Builder:
         return passage
 
 
-def _batches(items: Iterable[tuple[int, str, Passage]]) -> Iterator[list[tuple[int, str, Passage]]]:
+def _encoded(items: Iterable[_Item], encoder: Encoder) -> Iterator[tuple[_Item, Any]]:
+    """The tokenizer works on one batch while Python reads the next and stores the last."""
+    with ThreadPoolExecutor(1) as pool:
+        started = (
+            (b, pool.submit(encoder.encode, [passage for _, _, passage in b])) for b in _batches(items)
+        )
+        for current, _ in pairwise(chain(started, [None])):
+            if current:
+                yield from zip(current[0], current[1].result(), strict=True)
+
+
+def _batches(items: Iterable[_Item]) -> Iterator[list[_Item]]:
     batch, characters = [], 0
     for item in items:
         batch.append(item)
@@ -220,7 +235,8 @@ def _describe(
     ]
     if tally.truncated:
         lines.append(f"{tally.truncated:,} truncated at {limit:,} tokens, losing {tally.tokens_cut:,} tokens")
-    lines += [f"{file.path.name}: {note}" for file in files for note in file.notes[:3]]
+    notes = Counter(f"{file.path.name}: {note}" for file in files for note in file.notes)
+    lines += [note + (f" ({count:,} times)" if count > 1 else "") for note, count in notes.items()]
     if source.unused:
         lines.append(f"not used: {', '.join(source.unused)}")
     where = f" from {len(files):,} files" if len(files) > 1 else ""

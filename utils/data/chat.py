@@ -40,6 +40,8 @@ class Chat:
         text = self._template.render(messages, tools)
         tagged = self._template.render([_with_tag(m, number) for number, m in enumerate(messages)], tools)
         text, replies = self._find_replies(text, messages, _tag_places(tagged, text))
+        if any(part not in text for message in messages for part in _reply_parts(message)):
+            self.notes["the chat template leaves out part of some replies, such as their reasoning"] = None
         return Passage(text, None if scores_all else replies, templated=True)
 
     def _find_replies(
@@ -56,10 +58,14 @@ class Chat:
             limit = tags.get(number + 1, len(text))
             start = self._start(text, messages[number - 1]["role"], at, limit)
             at = max(start, tags.get(number, 0))
+            for call in message.get("tool_calls", ()):  # calls hold no tag, and come after the content
+                at = max(at, text.find(call["function"]["name"], at, limit))
             is_last, is_call = number == len(messages) - 1, "tool_calls" in message
             if not is_call and number not in tags:
                 raise Unusable(_LOST)
             closer = closers.call if is_call else closers.last if is_last else closers.earlier
+            if is_call and is_last and closer not in text[at:]:
+                closer = closers.last
             if closer and (found := text.find(closer, at, limit)) >= 0:
                 end = found + len(closer)
                 if is_last or is_call or not closers.last:
@@ -121,6 +127,13 @@ class Chat:
             if content.rstrip().endswith(token):
                 content = content.rstrip().removesuffix(token)
         return message | {"content": content}
+
+
+def _reply_parts(message: Message) -> list[str]:
+    if message["role"] != "assistant":
+        return []
+    reasoning = str(message.get("reasoning_content") or message.get("thinking") or "")
+    return [part.strip() for part in [reasoning, *re.split("</?think>", message["content"])]]
 
 
 def _with_tag(message: Message, number: int) -> Message:

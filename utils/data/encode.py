@@ -3,7 +3,6 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -34,39 +33,34 @@ class Encoder:
         self._tokenizer = tokenizer
         self._begin = begin_tokens(tokenizer)
         self._end = end_token_id
-
-    @cached_property
-    def _backend(self) -> Any:
-        from tokenizers import Tokenizer
-
-        # A copy with nothing that cuts or pads, and no post-processor to trim spaces from the offsets.
-        backend = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
-        backend.no_truncation()
-        backend.no_padding()
-        backend.post_processor = None
-        return backend
+        self._backend: Any = _bare_backend(tokenizer) if hasattr(tokenizer, "backend_tokenizer") else None
 
     def encode(self, passages: Sequence[Passage]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        tokenize = self._by_offsets if hasattr(self._tokenizer, "backend_tokenizer") else self._by_prefixes
-        for passage, (ids, spans) in zip(passages, tokenize(passages), strict=True):
-            begin, end = [], []
-            if not passage.templated:
-                begin = [] if ids[: len(self._begin)] == self._begin else self._begin
-                end = [] if ids[-1:] == [self._end] else [self._end]
-            tokens = np.array(begin + ids + end, dtype=np.int32)
-            trained = np.full(len(tokens), passage.replies is None)
-            for first, last in spans:
-                trained[len(begin) + first : len(begin) + last] = True
-            trained[len(tokens) - len(end) :] = True
-            trained[:1] = False
-            yield tokens, trained
+        """The call does the work that needs no Python, and can run in a thread. Iterating does the rest."""
+        found = self._by_offsets(passages) if self._backend else self._by_prefixes(passages)
+        return (self._example(passage, *tokens) for passage, tokens in zip(passages, found, strict=True))
+
+    def _example(self, passage: Passage, ids: list[int], spans: list[Span]) -> tuple[np.ndarray, np.ndarray]:
+        begin, end = [], []
+        if not passage.templated:
+            begin = [] if ids[: len(self._begin)] == self._begin else self._begin
+            end = [] if ids[-1:] == [self._end] else [self._end]
+        tokens = np.array(begin + ids + end, dtype=np.int32)
+        trained = np.full(len(tokens), passage.replies is None)
+        for first, last in spans:
+            trained[len(begin) + first : len(begin) + last] = True
+        trained[len(tokens) - len(end) :] = True
+        trained[:1] = False
+        return tokens, trained
 
     def _by_offsets(self, passages: Sequence[Passage]) -> Iterator[tuple[list[int], list[Span]]]:
         needs_offsets = any(passage.replies for passage in passages)
         encode = self._backend.encode_batch if needs_offsets else self._backend.encode_batch_fast
         encodings = encode([passage.text for passage in passages], add_special_tokens=False)
-        for passage, encoding in zip(passages, encodings, strict=True):
-            yield encoding.ids, [_overlapping(encoding, *span) for span in passage.replies or ()]
+        return (
+            (encoding.ids, [_overlapping(encoding, *span) for span in passage.replies or ()])
+            for passage, encoding in zip(passages, encodings, strict=True)
+        )
 
     def _by_prefixes(self, passages: Sequence[Passage]) -> Iterator[tuple[list[int], list[Span]]]:
         """For tokenizers written in Python, which give no offsets."""
@@ -82,6 +76,17 @@ class Encoder:
         for passage in passages:
             text, ids = passage.text, encode(passage.text)
             yield ids, [(shared(ids, text[:a]), shared(ids, text[:b])) for a, b in passage.replies or ()]
+
+
+def _bare_backend(tokenizer: "PreTrainedTokenizerBase") -> Any:
+    """A copy with nothing that cuts or pads, and no post-processor to trim spaces from the offsets."""
+    from tokenizers import Tokenizer
+
+    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    backend.no_truncation()
+    backend.no_padding()
+    backend.post_processor = None
+    return backend
 
 
 def _overlapping(encoding: Any, start: int, end: int) -> Span:

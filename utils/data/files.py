@@ -25,6 +25,11 @@ def format_of(path: Path) -> str:
 
 def read_rows(path: Path, is_header: HeaderTest, notes: list[str]) -> Iterator[tuple[str, Row]]:
     """Whatever is passed over that is not blank gets a line in `notes`."""
+    if format_of(path) not in SUFFIXES:
+        raise UserError(
+            f"{path} is not in a format that can be read, going by its name.",
+            f"Save it as one of {', '.join(SUFFIXES)}, gzipped or not.",
+        )
     rows: Any = None
     number = 1
 

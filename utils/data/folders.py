@@ -1,5 +1,6 @@
 """Which files of a folder hold which split. Imports no `datasets`, so that a cached start stays fast."""
 
+import glob
 import json
 import re
 from collections import defaultdict
@@ -15,6 +16,7 @@ Splits = dict[str, list[Path]]
 EVAL_WORDS = ("validation", "valid", "val", "dev", "eval", "evaluation", "test", "testing")
 TRAIN_WORDS = ("train", "training")
 NOT_DATA = ("dataset_info", "dataset_infos", "config", "readme", "license", "requirements")
+UNREADABLE = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".zst", ".bz2", ".xz")
 _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
 
 
@@ -69,7 +71,7 @@ def _described_by_card(folder: Path, config: str | None) -> Splits:
     for entry in _as_list(listed):
         split, patterns = (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
         for pattern in _as_list(patterns):
-            splits[split] += sorted(p for p in root.glob(pattern) if format_of(p) in SUFFIXES)
+            splits[split] += [root / file for file in _files(root, pattern) if format_of(file) in SUFFIXES]
     return {split: files for split, files in splits.items() if files}
 
 
@@ -89,18 +91,40 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
+def _files(folder: Path, pattern: str) -> list[Path]:
+    # Unlike Path.glob, this follows linked folders and leaves out hidden ones.
+    names = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207
+    return [Path(name) for name in sorted(names) if (folder / name).is_file()]
+
+
 def _by_name(folder: Path, config: str | None) -> Splits:
     files = [
         file
-        for file in sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-        if format_of(file) in SUFFIXES
+        for file in _files(folder, "**/*")
+        if format_of(file) in SUFFIXES + UNREADABLE
         and _stem(file).lower() not in NOT_DATA
-        and not any(part.startswith((".", "__")) for part in file.parts)
+        and not any(part.startswith("__") for part in file.parts)
     ]
     if config:
         files = [file for file in files if config in (*file.parts[:-1], _stem(file))]
         if not files:
             raise UserError(f"{folder} has no subfolder or data file called {config}.")
+    # Text beside other formats is more often a note than data.
+    readable = [file for file in files if format_of(file) in SUFFIXES]
+    data = [file for file in readable if format_of(file) != ".txt"] or readable
+    _refuse_twins(folder, data)
+    splits: Splits = defaultdict(list)
+    for file in data:
+        splits[_split_of(file)].append(folder / file)
+    loose = splits.pop("", [])
+    if loose and not any(set(words(name)) & set(TRAIN_WORDS) for name in splits):
+        splits["train"] = loose
+    # A file in no split gets one of its own, so that the report lists it as not used.
+    placed = {file for found in splits.values() for file in found}
+    return dict(splits) | {str(file): [folder / file] for file in files if folder / file not in placed}
+
+
+def _refuse_twins(folder: Path, files: list[Path]) -> None:
     seen: dict[Path, Path] = {}
     for file in files:
         if (twin := seen.setdefault(file.parent / _stem(file), file)) != file:
@@ -108,16 +132,6 @@ def _by_name(folder: Path, config: str | None) -> Splits:
                 f"{folder} holds both {twin} and {file}, which may be the same rows twice.",
                 "Name the files to train on, or remove one.",
             )
-    # Text beside other formats is more often a note than data.
-    mixed = any(format_of(file) != ".txt" for file in files)
-    splits = defaultdict(list)
-    for file in files:
-        splits[None if mixed and format_of(file) == ".txt" else _split_of(file)].append(folder / file)
-    if "" in splits and not any(set(words(name)) & set(TRAIN_WORDS) for name in splits if name):
-        splits["train"] = splits.pop("")
-    # A file in no split gets one of its own, so that the report lists it as not used.
-    strays = {str(file.relative_to(folder)): [file] for file in splits.pop("", []) + splits.pop(None, [])}
-    return {name: found for name, found in splits.items() if name} | strays
 
 
 def _stem(file: Path) -> str:

@@ -12,7 +12,7 @@ from utils.errors import UserError
 CHUNK = 2**20
 # Fields under which exporters put the list of rows.
 WRAPPERS = ("data", "rows", "records", "items", "examples", "instances")
-_CONTENT = re.compile(r"\S")
+_CONTENT = re.compile(r"[^\s\ufeff]")  # files that were joined keep their byte-order marks
 
 
 class _WrittenFloat(float):

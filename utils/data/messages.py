@@ -86,7 +86,7 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
     return {
         "id": call.get("id"),
         "type": "function",
-        "function": {"name": function["name"], "arguments": arguments or {}},
+        "function": {"name": str(function["name"]), "arguments": arguments or {}},
     }
 
 

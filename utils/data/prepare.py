@@ -50,6 +50,8 @@ def prepare_data(
     folder = private_folder(settings.data_output_path)
     sources = find_sources(settings, folder)
     limits = [settings.max_seq_len or _default_length(source, position_limit) for source in sources]
+    longest = max(limit for source, limit in zip(sources, limits, strict=True) if source.train)
+    limits = [limit if source.train else longest for source, limit in zip(sources, limits, strict=True)]
     fallback = human_assistant_template(tokenizer, end_token_id(tokenizer, settings))
     template = tokenizer.chat_template or fallback
     contents = _contents(sources)
@@ -61,13 +63,15 @@ def prepare_data(
             raise UserError("A data file changed while it was being read.", "Run again once it is complete.")
         return facts
 
-    key = _key(settings, tokenizer, template, [contents, limits])
+    key = _key(settings, tokenizer, template, [contents, limits, fallback])
     (train, held, facts), cached = load_or_build(folder / key, build)
     report = facts["report"]
     if facts["has_conversations"]:
         origin = "the Human/Assistant form" if template == fallback else "the model's"
         report.append(f"Chat template: {settings.chat_template or origin}")
         tokenizer.chat_template = template
+    elif settings.chat_template:
+        report.append("Note: --chat_template is saved with the model, but no row is a conversation to use it")
     kept = _first(held, settings.max_eval_examples)
     report.append(
         f"{len(train):,} train examples ({len(train.tokens):,} tokens) and {len(kept):,} for evaluation"
@@ -75,7 +79,7 @@ def prepare_data(
         + (", from the cache" if cached else "")
     )
     return PreparedData(
-        train, kept, max(limits), facts["largest_token_id"], tuple(facts["stop_token_ids"]), tuple(report)
+        train, kept, longest, facts["largest_token_id"], tuple(facts["stop_token_ids"]), tuple(report)
     )
 
 

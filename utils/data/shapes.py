@@ -31,14 +31,14 @@ TEXTS = ("text", "chosen")
 # Pairs that are by convention two halves of one text, not a question and its answer.
 JOINED = (("prompt", "chosen"), ("prompt", "completion"))
 
-_MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"')
+_MESSAGE_AS_JSON = re.compile(r'\s*\[?\s*\{.*?"(role|from)"\s*:', re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Shape:
     columns: tuple[str, ...]
     read: Callable[[Row], Text | Conversation]
-    scores_all: bool = False  # unless --train_on says otherwise
+    scores_all: bool = False  # of a record that is text, unless --train_on says otherwise
 
 
 def recognise(columns: Collection[str], settings: Settings) -> Shape | None:
@@ -80,12 +80,14 @@ def _first(names: tuple[str, ...], columns: Collection[str]) -> str | None:
 
 
 def _holds_messages(value: Any) -> bool:
-    if isinstance(value, str):
-        return bool(_MESSAGES_AS_JSON.match(value))
-    first = value[0] if isinstance(value, list) and value else value
-    if isinstance(first, dict):
-        return any(column_name(name) in ("role", "from") for name in first)
-    return value == [] or (isinstance(first, str) and _holds_messages(f"[{first}"))
+    """Never true of text, since a reply may well be JSON that looks like messages."""
+    if isinstance(value, list):
+        return not value or _holds_messages(value[0]) or _is_message_as_json(value[0])
+    return isinstance(value, dict) and any(column_name(name) in ("role", "from") for name in value)
+
+
+def _is_message_as_json(value: Any) -> bool:
+    return isinstance(value, str) and bool(_MESSAGE_AS_JSON.match(value))
 
 
 def _turns(row: Row, column: str, role: str) -> list[Message]:
@@ -120,6 +122,8 @@ def _continued(before: list[Message], reply: list[Message]) -> list[Message]:
 
 def _preferred(turns: str, row: Row) -> Conversation:
     messages = read_messages(row.get(turns), turns)
+    if isinstance(row[turns], str) and _is_message_as_json(row.get("chosen")):  # both are cells of a table
+        row = row | {"chosen": decoded(row["chosen"], "chosen")}
     if messages[-1]["role"] != "assistant":
         messages = _continued(messages, _turns(row, "chosen", "assistant"))
     elif row.get("chosen"):
@@ -144,12 +148,14 @@ def _pair(prompt: str, context: str | None, reply: str, joined: bool, row: Row) 
 
 def _history(row: Row) -> list[Message]:
     """Alpaca's earlier turns: pairs of a prompt and a reply."""
-    history = decoded(row.get("history"), "history")
-    if not history:
+    history = row.get("history")
+    if isinstance(history, str):
+        history = decoded(history, "history") if history.lstrip().startswith("[") else None
+    if not isinstance(history, list) or not history:
         return []
     if _holds_messages(history):
         return read_messages(history, "history")
-    if not isinstance(history, list) or not all(isinstance(p, list) and len(p) == 2 for p in history):
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise UserError("history is not a list of [prompt, reply] pairs.")
     return [
         {"role": role, "content": optional_text(text, "history")}

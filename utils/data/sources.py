@@ -76,11 +76,6 @@ def _splits(name: str, config: str | None, named: NamedSet | None, cache_folder:
             config = named.config
         return folder_splits(path, config)
     if path.is_file():
-        if format_of(path) not in SUFFIXES:
-            raise UserError(
-                f"The name of {name} does not say which format it has.",
-                f"Save it as one of {', '.join(SUFFIXES)}, gzipped or not.",
-            )
         return {"train": [path]}
     if name == LOCAL_JSON:
         splits = {split: [Path("data", f"{split}.json").resolve()] for split in ("train", "eval")}
@@ -106,7 +101,7 @@ def _matching(splits: Splits, keywords: tuple[str, ...]) -> list[str]:
 
 
 def _train_split(name: str, splits: Splits) -> str:
-    found = _matching(splits, TRAIN_WORDS) or list(splits)
+    found = _matching(splits, TRAIN_WORDS) or [split for split in splits if "." not in split] or list(splits)
     if len(found) != 1:
         raise UserError(
             f"It is not clear which split of {name} to use: it has {', '.join(splits)}.",

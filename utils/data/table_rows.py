@@ -9,6 +9,7 @@ from utils.errors import UserError
 
 DELIMITERS = ",;\t|"
 HEADER_SEARCH_LINES = 50
+LONGEST_HEADER = 2**16
 
 HeaderTest = Callable[[Collection[str]], bool]
 
@@ -59,17 +60,24 @@ class TableRows:
                     f"Quote a cell that contains {delimiter!r}, or give the extra column a name.",
                 )
             elif len(cells) == len(header) > 1 and _repeats(header, cells):
-                self._notes.append(f"line {self.line} repeats the header and is not data")
+                self._notes.append("a line that repeats the header is not data")
             elif cells:
                 yield dict.fromkeys(header) | dict(zip(header, cells, strict=False))
 
     def _find_header(self, top: list[str]) -> tuple[int, str]:
         def names(line: str, delimiter: str) -> list[str]:
-            return [column_name(cell.strip().strip('"')) for cell in line.split(delimiter)]
+            cells = line.split(delimiter) if len(line) <= LONGEST_HEADER else []
+            return [name for cell in cells if (name := column_name(cell.strip().strip('"')))]
 
         for number, line in enumerate(top):
             for delimiter in self._delimiters:
-                if self._is_header(names(line, delimiter)):
+                cells = names(line, delimiter)
+                if not self._is_header(cells):
+                    continue
+                # A lone `text` can be a value too, in a table whose real header is further up.
+                certain = self._is_header([name for name in cells if not self._is_header([name])])
+                widest_above = max((len(names(above, delimiter)) for above in top[:number]), default=0)
+                if certain or widest_above < max(2, len(cells)):
                     return number, delimiter
         # None is usable. Take the likeliest, so that the refusal can list its columns.
         widths = {(n, d): line.count(d) for n, line in enumerate(top[:1]) for d in self._delimiters}

@@ -48,6 +48,7 @@ _CALLED = {"name": "trial_function", "arguments": {"city": "TrialArgument"}}
 _SYSTEM = _trial("system", "TrialSystem")
 _ASK, _ASK_AGAIN = _trial("user", "TrialQuestion"), _trial("user", "TrialFollowUp")
 _REPLY, _REPLY_AGAIN = _trial("assistant", "TrialReply"), _trial("assistant", "TrialConclusion")
+_REASONED = _trial("assistant", "<think>\nTrialThought\n</think>\n\nTrialReply")
 _CALL = _trial("assistant", "", tool_calls=[{"id": "c00000000", "type": "function", "function": _CALLED}])
 _RESULT = _trial("tool", "TrialResult", tool_call_id="c00000000", name="trial_function")
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}}
@@ -131,11 +132,10 @@ class Template:
         last = self._tokens_in(self._after("TrialReply", [_ASK, _REPLY]))
         two_turns = [_ASK, _REPLY, _ASK_AGAIN, _REPLY_AGAIN]
         earlier = self._tokens_in(self._after("TrialReply", two_turns, until="TrialFollowUp"))
-        # What follows a reply in both places closes it; the rest opens the next turn or ends the text.
-        both = _shared_start(last, earlier)
-        if self._tokenizer.eos_token in both:
-            both = [self._tokenizer.eos_token]
-        ends = [(both[-1:] or tokens or [""])[0] for tokens in (last, earlier)]
+        ends = [tokens[0] if tokens else "" for tokens in (last, earlier)]
+        # Some write another token first, but only the model's end token stops it everywhere.
+        if self._tokenizer.eos_token in _shared_start(last, earlier):
+            ends = [self._tokenizer.eos_token] * 2
 
         answered = self._after("TrialArgument", [_ASK, _CALL, _RESULT, _REPLY], until="TrialResult")
         after_call = self._tokens_in(answered)
@@ -161,7 +161,11 @@ class Template:
             # A template that ignores add_generation_prompt writes its whole header only with the reply.
             if prompt == self._after(word, before):
                 prompt = _shared_start(*others).rstrip(" ")
-            self._openers[role] = _shared_start(prompt, *others), prompt
+            reasoned = self._after(word, [*before, _REASONED], until="TrialThought")
+            always = _shared_start(prompt, *others, reasoned or prompt)
+            # Before its first token there can be more of the message, such as the id of a call.
+            skip = next((always.find(token) for token in self._tokens_in(always)), 0)
+            self._openers[role] = always[skip:], prompt[skip:]
         return self._openers[role]
 
     @cached_property
@@ -171,5 +175,7 @@ class Template:
         return {token.content: token.special for token in added if token.content.strip()}
 
     def _tokens_in(self, text: str | None) -> list[str]:
-        pieces = self._tokenizer.tokenize(text) if text else []
-        return [piece.strip() for piece in pieces if piece.strip() in self._added]
+        if not text:
+            return []
+        pieces = (piece.strip() for piece in self._tokenizer.tokenize(text))
+        return [piece for piece in pieces if piece in self._added and piece in text]
