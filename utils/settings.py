@@ -106,7 +106,9 @@ class Settings:
         "steps", "times accumulation and ranks: examples a step", 16, type=COUNT
     )
     gradient_accumulation_steps: int = _flag("steps", "multiplies the examples in a step", 1, type=COUNT)
-    per_device_eval_batch_size: int = _flag("steps", "most examples in one evaluation batch", 16, type=COUNT)
+    per_device_eval_batch_size: int | None = _flag(
+        "steps", "most examples in an evaluation batch (default: what the token budget holds)", type=COUNT
+    )
     num_train_epochs: int = _flag("steps", "passes over the data", 1, type=COUNT)
     max_steps: int | None = _flag("steps", "take this many steps, in place of --num_train_epochs", type=COUNT)
     seed: int = _flag(

@@ -1,0 +1,55 @@
+"""The log, and how a run ends when it fails."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from tqdm import tqdm
+
+from utils.errors import UserError
+from utils.machine.diagnosis import explain_cuda_error
+from utils.machine.ranks import Ranks
+
+_WAIT_FOR_FIRST_RANK_SECONDS = 5
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record), file=sys.stdout)
+        sys.stdout.flush()
+
+
+def start_log(ranks: Ranks) -> logging.Logger:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    log = logging.getLogger("utils")
+    log.handlers, log.propagate = [_AboveTheBar()], False
+    log.setLevel(logging.INFO if ranks.is_first else logging.WARNING)
+    return log
+
+
+def _fail(message: str, code: int, ranks: Ranks) -> NoReturn:
+    if ranks.local_rank:
+        # Ranks usually fail alike. The launcher then ends this one, and the message appears once.
+        time.sleep(_WAIT_FOR_FIRST_RANK_SECONDS)
+    print(message, file=sys.stderr, flush=True)
+    if ranks.count > 1:
+        sys.stdout.flush()
+        os._exit(code)  # tearing down the process group could wait for the other ranks
+    sys.exit(code)
+
+
+def run_and_explain(run: Callable[[Ranks], None]) -> None:
+    """What the user can put right ends in a few lines. Anything else is our bug, and keeps its traceback."""
+    ranks = Ranks.from_environment()
+    try:
+        run(ranks)
+    except KeyboardInterrupt:
+        _fail("Interrupted.", 130, ranks)
+    except Exception as error:
+        explained = error if isinstance(error, UserError) else explain_cuda_error(error)
+        if explained is None:
+            raise
+        _fail(f"Error: {explained}", 1, ranks)

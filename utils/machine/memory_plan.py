@@ -1,0 +1,216 @@
+"""Choose the token budget, the blocks to recompute and offloading. Arithmetic only: no device is touched."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from utils.errors import UserError
+from utils.settings import Settings
+
+GIB = 2**30
+BUCKET_ELEMENTS = 2**25  # of gradients in one collective
+ZERO3_LIVE_ELEMENTS = 2**28
+ZERO3_STEP_ELEMENTS = 2**27
+# Above these a micro-batch is no faster; below the second pair, recomputing blocks is the lesser loss.
+FULL_SPEED_TOKENS = {"cuda": 32768, "cpu": 2048}
+EFFICIENT_TOKENS = {"cuda": 2048, "cpu": 512}
+_LOGITS_PER_CHUNK = {"cuda": 2**28, "cpu": 2**25}
+# What an allocator holds beyond what is in use, as a share of the memory that comes and goes.
+_FRAGMENTATION = {"cuda": 1.05, "cpu": 1.2}
+_USABLE = 0.96
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    """Counts of elements."""
+
+    frozen: int
+    trainable: int
+    largest_parameter: int
+    blocks: int
+    block_parameters: int
+    hidden: int
+    inner: int
+    heads: int
+    values_per_block: int  # kept for the backward pass, per token
+    dropout: bool
+    attention_dropout: bool
+    own_attention: bool
+    vocabulary: int
+    head_parameters: int
+    head_trains: bool
+
+
+@dataclass(frozen=True)
+class Workload:
+    device: str  # "cpu" or "cuda"
+    value_bytes: int  # 2 or 4
+    ranks: int
+    longest: int  # example, in tokens
+    typical: int  # length of the example that a token is in
+    step_tokens: int  # one rank's share of the largest step
+    process_bytes: int  # resident before any weight is loaded
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    tokens: int  # per micro-batch
+    recomputed_blocks: int
+    zero_stage: int
+    offload: bool
+
+
+def chunk_tokens(size: ModelSize, device: str, tokens: int) -> int:
+    """How many tokens' logits exist at once."""
+    return max(128, min(tokens // 4, _LOGITS_PER_CHUNK[device] // size.vocabulary))
+
+
+def _state_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> tuple[int, int]:
+    """Weights, gradients and optimizer state: on the device, and offloaded to the host."""
+    frozen, fp32 = size.frozen * work.value_bytes, size.trainable * 4
+    shard = fp32 // work.ranks
+    bucket = 4 * min(size.trainable, max(BUCKET_ELEMENTS, size.largest_parameter * size.head_trains))
+    if plan.zero_stage == 0:
+        return frozen + 4 * fp32 + bucket * (work.ranks > 1), 0
+    if plan.zero_stage < 3:
+        # A copy of this rank's shard, two moments and the gradient, which the step flattens once more.
+        optimizer = (6 if plan.offload else 5) * shard
+        weights = frozen + fp32 + 2 * bucket + (fp32 - shard if plan.zero_stage == 1 else 0)
+        return (
+            (weights + shard * (plan.zero_stage == 1), optimizer)
+            if plan.offload
+            else (weights + optimizer, 0)
+        )
+    gathered_bytes = 4 if size.trainable > size.frozen else work.value_bytes
+    live = min(size.frozen + size.trainable, 2 * size.block_parameters + ZERO3_LIVE_ELEMENTS) * gathered_bytes
+    shards = frozen // work.ranks + 5 * shard + min(shard, 4 * ZERO3_STEP_ELEMENTS)
+    return (live + 2 * bucket, shards) if plan.offload else (live + 2 * bucket + shards, 0)
+
+
+def _working_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
+    """The most that one micro-batch holds at once."""
+    value, on_gpu = work.value_bytes, work.device == "cuda"
+    tokens = max(work.longest, min(plan.tokens, work.step_tokens))
+    block = size.values_per_block * value + 2 * size.hidden * size.dropout
+    if size.own_attention or (not on_gpu and (value == 2 or size.attention_dropout)):
+        per_weight = value + (value + 1) * size.attention_dropout + 4 * size.own_attention
+        block += size.heads * work.typical * per_weight
+    kept = (size.blocks - plan.recomputed_blocks) * block + (plan.recomputed_blocks + 4) * size.hidden * value
+    head_gradient = 4 * size.head_parameters * size.head_trains
+    logits = (
+        min(tokens, chunk_tokens(size, work.device, plan.tokens))
+        * size.vocabulary
+        * (8 + value if on_gpu else value)
+    )
+    in_loss = logits + value * size.head_parameters * (size.head_trains and value == 2)
+    in_block = tokens * (
+        block * (plan.recomputed_blocks == size.blocks) + 2 * (size.inner + size.hidden) * value
+    )
+    peak = max(tokens * kept + max(in_loss, in_block), head_gradient) + head_gradient
+    if plan.zero_stage == 0 and plan.tokens >= work.step_tokens:
+        # With one micro-batch a step, the gradients appear only as the activations go.
+        peak = max(peak - 4 * size.trainable, head_gradient)
+    return int(peak * _FRAGMENTATION[work.device])
+
+
+def predict(size: ModelSize, work: Workload, plan: MemoryPlan) -> tuple[int, int]:
+    """Peak bytes per rank, on the device and on the host. On a CPU they are the same memory."""
+    state, offloaded = _state_bytes(size, work, plan)
+    device, host = state + _working_bytes(size, work, plan), offloaded + work.process_bytes
+    return (device, host) if work.device == "cuda" else (device + host, device + host)
+
+
+def _fit(
+    size: ModelSize, work: Workload, settings: Settings, start: MemoryPlan, limit: int
+) -> MemoryPlan | None:
+    def fits(plan: MemoryPlan) -> bool:
+        return predict(size, work, plan)[0] <= limit * _USABLE
+
+    by_hand = settings.max_tokens_per_micro_batch
+    enough = by_hand or max(work.longest, min(work.step_tokens, EFFICIENT_TOKENS[work.device]))
+    budgets = [by_hand] if by_hand else range(work.longest, max(work.longest, start.tokens) + 1)
+    for recomputed in range(start.recomputed_blocks, size.blocks + 1):
+        plan = replace(start, recomputed_blocks=recomputed)
+        if fits(replace(plan, tokens=budgets[-1])):
+            return replace(plan, tokens=budgets[-1])
+        if fits(replace(plan, tokens=enough if recomputed < size.blocks else budgets[0])):
+            count = bisect_right(budgets, False, key=lambda tokens: not fits(replace(plan, tokens=tokens)))
+            return replace(plan, tokens=budgets[count - 1] if count else enough)
+    return None
+
+
+def _cures(
+    size: ModelSize, work: Workload, settings: Settings, least: MemoryPlan, limits: tuple[int, int]
+) -> Iterator[str]:
+    def fits(size: ModelSize, work: Workload, plan: MemoryPlan) -> bool:
+        device, host = predict(size, work, plan)
+        return device <= limits[0] * _USABLE and host <= limits[1]
+
+    smallest = replace(least, tokens=work.longest)
+    if fits(size, work, smallest):
+        yield "leave out --max_tokens_per_micro_batch"
+    for length in (2048, 1024, 512, 256, 128):
+        short = replace(work, longest=length, typical=min(length, work.typical))
+        if length < work.longest and fits(size, short, replace(least, tokens=length)):
+            yield f"--max_seq_len {length}"
+            break
+    # Rank 16 on square-ish matrices is about 43/hidden of their size.
+    total = size.frozen + size.trainable
+    light = replace(size, frozen=total, trainable=total * 43 // size.hidden // 2, head_trains=False)
+    if light.trainable < size.trainable and fits(light, work, replace(smallest, offload=False)):
+        yield "--lora_dim 8 --only_optimize_lora"
+    if work.device == "cuda" and fits(size, work, replace(smallest, zero_stage=3, offload=True)):
+        yield "--zero_stage 3 --offload"
+    for ranks in (2**power for power in range(1, 9) if work.device == "cuda" and 2**power > work.ranks):
+        if fits(size, replace(work, ranks=ranks), replace(smallest, zero_stage=3, offload=False)):
+            yield f"--zero_stage 3 on {ranks} GPUs"
+            break
+    if settings.memory_limit_gb and limits[0] >= settings.memory_limit_gb * GIB - 1:
+        yield "a higher --memory_limit_gb"
+
+
+def make_plan(
+    size: ModelSize, work: Workload, settings: Settings, device_limit: int, host_limit: int
+) -> MemoryPlan:
+    """The fastest plan that fits: fewer tokens first, then recomputed blocks, then offloading."""
+    asked = MemoryPlan(
+        FULL_SPEED_TOKENS[work.device],
+        size.blocks * settings.gradient_checkpointing,
+        settings.zero_stage,
+        settings.offload,
+    )
+    layouts = [asked]
+    if work.device == "cuda" and not settings.offload and not settings.deepspeed_config:
+        layouts.append(replace(asked, zero_stage=max(2, asked.zero_stage), offload=True))
+    for layout in layouts:
+        plan = _fit(size, work, settings, layout, device_limit)
+        if plan and predict(size, work, plan)[1] <= host_limit:
+            return plan
+    tokens = settings.max_tokens_per_micro_batch or work.longest
+    least = replace(plan or layout, tokens=tokens, recomputed_blocks=size.blocks)
+    device, host = predict(size, work, least)
+    if plan or work.device == "cpu":
+        needed, limit, place = (
+            host / _USABLE,
+            min(host_limit, device_limit) if not plan else host_limit,
+            "host",
+        )
+    else:
+        needed, limit, place = device / _USABLE, device_limit, "GPU"
+    cures = list(_cures(size, work, settings, least, (device_limit, host_limit)))
+    raise UserError(
+        f"This run needs at least {needed / GIB:.1f} GiB of {place} memory per rank, "
+        f"but has {limit / GIB:.1f} GiB.",
+        f"It would fit with any of: {'; '.join(cures)}." if cures else "Use a smaller model, or more memory.",
+    )
+
+
+def tighter(plan: MemoryPlan, work: Workload, blocks: int) -> MemoryPlan | None:
+    """The next plan to try when this one ran out of memory, if there is one."""
+    tokens = min(plan.tokens, work.step_tokens)
+    enough = max(work.longest, EFFICIENT_TOKENS[work.device])
+    if tokens > enough:
+        return replace(plan, tokens=max(enough, tokens * 2 // 3))
+    if plan.recomputed_blocks < blocks:
+        return replace(plan, recomputed_blocks=min(blocks, plan.recomputed_blocks + max(1, blocks // 3)))
+    return replace(plan, tokens=max(work.longest, tokens // 2)) if tokens > work.longest else None

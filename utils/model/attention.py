@@ -1,0 +1,216 @@
+"""Causal attention over a packed row, in which each example sees only itself."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import AttentionInterface
+
+log = logging.getLogger(__name__)
+
+PACKED_ATTENTION = "step1_packed"
+# On a CPU, plain 16-bit products are more than twice as fast as the fused kernel. They keep the
+# attention weights for the backward pass, though, so long examples take the kernel.
+LONGEST_BY_PRODUCTS = 1024
+_QUERY_BLOCK = 128
+_LENGTH_MULTIPLE = 16
+
+
+@dataclass
+class Packing:
+    """Where the examples of a row lie. It reaches the attention function as a keyword of the model."""
+
+    lengths: tuple[int, ...]
+    boundaries: Tensor
+    windows_seen: list[int | None] = field(default_factory=list)  # one per call, for the start-up check
+
+
+@dataclass(frozen=True)
+class Options:
+    scale: float
+    dropout: float = 0.0
+    window: int | None = None
+    softcap: float | None = None
+
+
+# Each kernel maps [tokens, heads, head size] queries, keys and values to an output of that layout.
+Kernel = Callable[[Tensor, Tensor, Tensor, Packing, Options], Tensor]
+
+
+def _spread_heads(tensor: Tensor, heads: int) -> Tensor:
+    return tensor if tensor.shape[1] == heads else tensor.repeat_interleave(heads // tensor.shape[1], dim=1)
+
+
+def _mask(start: int, end: int, window: int | None, like: Tensor) -> Tensor:
+    """What to add to the scores of queries start..end against keys 0..end."""
+    blocked = like.new_full((end - start, end), -torch.inf)
+    return (
+        blocked.triu(start + 1) if window is None else blocked.triu(start + 1) + blocked.tril(start - window)
+    )
+
+
+def _by_products(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    length = len(query)
+    # Few distinct shapes, since each one costs a generated kernel.
+    filling = (0, 0, 0, -length % _LENGTH_MULTIPLE)
+    query, key, value = (
+        F.pad(tensor.transpose(0, 1), filling).contiguous() for tensor in (query, key, value)
+    )
+    if options.scale != 1:
+        query = query * options.scale
+    outputs, start = [], 0
+    # A block of queries skips the keys that come after it.
+    for block in query.split(2 * _QUERY_BLOCK if length <= 2 * _QUERY_BLOCK else _QUERY_BLOCK, dim=1):
+        end = start + block.shape[1]
+        scores = block @ key[:, :end].mT
+        if options.softcap:
+            scores = torch.tanh(scores / options.softcap) * options.softcap
+        weights = scores.add_(_mask(start, end, options.window, scores)).softmax(-1, dtype=scores.dtype)
+        outputs.append(F.dropout(weights, options.dropout) @ value[:, :end])
+        start = end
+    return (torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0])[:, :length].transpose(0, 1)
+
+
+def _one_example(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    length = len(query)
+    # The CPU's fused kernel has no dropout, and would fall back to slower products than ours.
+    products_win = query.dtype != torch.float32 and length <= LONGEST_BY_PRODUCTS
+    if options.softcap or (query.is_cpu and (products_win or options.dropout)):
+        return _by_products(query, key, value, options)
+    mask = _mask(0, length, options.window, query) if options.window and options.window < length else None
+    heads_first = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+    output = F.scaled_dot_product_attention(
+        *heads_first, attn_mask=mask, dropout_p=options.dropout, is_causal=mask is None, scale=options.scale
+    )
+    return output[0].transpose(0, 1)
+
+
+def example_by_example(
+    query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: Options
+) -> Tensor:
+    key, value = (_spread_heads(tensor, query.shape[1]) for tensor in (key, value))
+    examples = zip(*(tensor.split(packing.lengths) for tensor in (query, key, value)), strict=True)
+    return torch.cat([_one_example(q, k, v, options) for q, k, v in examples])
+
+
+def flash(query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: Options) -> Tensor:
+    """The operator behind torch's `varlen_attn`, which does not pass on its dropout."""
+    longest, starts = max(packing.lengths), packing.boundaries
+    window = (
+        {} if options.window is None else {"window_size_left": options.window - 1, "window_size_right": 0}
+    )
+    return torch.ops.aten._flash_attention_forward(
+        query,
+        key,
+        value,
+        starts,
+        starts,
+        longest,
+        longest,
+        options.dropout,
+        True,
+        False,
+        scale=options.scale,
+        **window,
+    )[0]
+
+
+def memory_efficient(query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: Options) -> Tensor:
+    """Serves fp32, and cards older than Flash attention needs."""
+    longest, starts = max(packing.lengths), packing.boundaries
+    key, value = (_spread_heads(tensor, query.shape[1]) for tensor in (key, value))
+    causal_from_top_left = 1
+    return torch.ops.aten._efficient_attention_forward(
+        query[None], key[None], value[None], None, starts, starts, longest, longest, 0.0,
+        causal_from_top_left, True, scale=options.scale,
+    )[0][0]  # fmt: skip
+
+
+@cache
+def kernel_is_right(
+    kernel: Kernel,
+    shapes: tuple[tuple[int, ...], ...],
+    windowed: bool,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> bool:
+    """Whether this card runs the kernel, with the plain path's outputs and gradients."""
+    packing = Packing((37, 1, 70), torch.tensor([0, 37, 38, 108], dtype=torch.int32, device=device))
+    options = Options(scale=shapes[0][-1] ** -0.5, window=16 if windowed else None)
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(108, *shape, generator=generator).to(dtype) for shape in shapes]
+
+    def results(function: Kernel, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+        query, key, value = (tensor.to(device, dtype, copy=True).requires_grad_() for tensor in inputs)
+        output = function(query, key, value, packing, options)
+        gradients = torch.autograd.grad(output.square().sum(), (query, key, value))
+        return [tensor.detach().float().cpu() for tensor in (output, *gradients)]
+
+    try:
+        # The hooks keep this apart from the bookkeeping of a checkpointed block around it.
+        with (
+            torch.enable_grad(),
+            torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda tensor: tensor),
+        ):
+            expected = results(example_by_example, torch.device("cpu"), torch.float32)
+            pairs = zip(results(kernel, device, dtype), expected, strict=True)
+        tolerance = max(4 * torch.finfo(dtype).eps, 1e-3)
+        if all((got - want).norm() <= tolerance * want.norm() for got, want in pairs):
+            return True
+        reason = "its results differ from the plain path's"
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        reason = str(error).splitlines()[0]
+    log.info("Not using the %s attention kernel: %s", kernel.__name__, reason)
+    return False
+
+
+def choose_kernel(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Kernel:
+    if query.is_cuda and not options.softcap:
+        candidates: list[Kernel] = [flash] if query.dtype != torch.float32 else []
+        if not options.dropout and options.window is None:
+            candidates.append(memory_efficient)
+        shapes = tuple(tuple(tensor.shape[1:]) for tensor in (query, key, value))
+        for kernel in candidates:
+            if kernel_is_right(kernel, shapes, options.window is not None, query.dtype, query.device):
+                return kernel
+    return example_by_example
+
+
+@torch.compiler.disable  # the lengths change with every micro-batch
+def packed_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    packing: Packing,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """transformers' attention interface: [1, heads, tokens, size] in, [1, tokens, heads, size] out."""
+    unknown = [
+        name for name, given in others.items() if isinstance(given, Tensor) and "position_ids" not in name
+    ]
+    if attention_mask is not None or set(unknown) - {"cache_position"}:
+        raise NotImplementedError(f"its attention also takes {', '.join(unknown) or 'a mask'}")
+    packing.windows_seen.append(sliding_window)
+    window = sliding_window if sliding_window and sliding_window < max(packing.lengths) else None
+    options = Options(query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, window, softcap)
+    # Rotary tables may have promoted the queries and keys to fp32.
+    query, key, value = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
+    with torch.autocast(query.device.type, enabled=False):
+        return choose_kernel(query, key, value, options)(query, key, value, packing, options)[None], None
+
+
+AttentionInterface.register(PACKED_ATTENTION, packed_attention)

@@ -1,0 +1,126 @@
+"""The start-up comparison of the fast path with the model's own forward pass."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from utils.data.examples import Examples
+from utils.data.packing import MicroBatch, collate
+from utils.model.objective import Objective
+
+# Of the size of the last hidden state. Rounding stays well under these, and a wrong position far over.
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+_PROBE_LENGTH = 12
+
+Run = Callable[[MicroBatch], Tensor]
+
+
+@contextmanager
+def _recording(module: nn.Module) -> Iterator[list[tuple[Any, Any]]]:
+    calls: list[tuple[Any, Any]] = []
+    handle = module.register_forward_hook(lambda _, inputs, output: calls.append((inputs, output)))
+    try:
+        yield calls
+    finally:
+        handle.remove()
+
+
+def relative_error(got: Tensor, want: Tensor) -> float:
+    return float((got.float() - want.float()).norm() / want.float().norm().clamp(min=1e-30))
+
+
+def _probe(examples: Examples) -> Examples:
+    """Three short examples, of which the first two have the same length and differ in every token."""
+    first, last = (np.resize(examples[index][0], _PROBE_LENGTH) for index in (0, len(examples) - 1))
+    length = min(_PROBE_LENGTH, int(examples.lengths.max()))
+    other = np.where(first > 0, first - 1, 1)
+    return Examples.from_lists(
+        [row.tolist() for row in (first[:length], other[:length], last[: max(2, length - 3)])]
+    )
+
+
+def _head_fault(objective: Objective, run: Run, batch: MicroBatch) -> str | None:
+    model = objective.model
+    if objective.head is None:
+        return "its head is not a plain linear layer"
+    with _recording(model.get_output_embeddings()) as head_calls, _recording(model) as model_calls:
+        own_loss = run(batch)
+    if len(head_calls) != 1 or model.base_model is model:
+        return "it does not apply its head once, to its decoder's output"
+    (own_hidden, *_), raw_logits = head_calls[0]
+    rounding = max(4 * torch.finfo(objective.dtype).eps, 1e-5)
+    logits = model_calls[0][1].logits
+    if (
+        logits.shape != raw_logits.shape
+        or relative_error(objective.head.transform(raw_logits), logits) > rounding
+    ):
+        return "it changes its logits after the head"
+    objective.chunked = True
+    with _recording(objective.head) as calls:
+        loss = run(batch)
+    hidden, expected = calls[0][0][0], own_hidden.flatten(0, 1)[batch.scored.to(own_hidden.device)]
+    if hidden.shape != expected.shape or relative_error(hidden, expected) > rounding:
+        return "it changes its decoder's output before the head"
+    # Against at least 1 a token, since rounding the model's own logits matters even where the loss is tiny.
+    if abs(loss - own_loss) > _TOLERANCE[objective.dtype] * (own_loss + len(batch.labels)):
+        return "the chunked loss differs from its own"
+    return None
+
+
+def _packing_fault(objective: Objective, run: Run, probe: Examples, longest: int) -> str | None:
+    head = objective.head if objective.chunked else objective.model.get_output_embeddings()
+
+    def hidden(chosen: list[int]) -> Tensor:
+        batch = collate(probe, chosen, objective.packed)
+        with _recording(head) as calls:
+            run(batch)
+        states = calls[0][0][0]
+        return states if objective.chunked else states.flatten(0, 1)[batch.scored.to(states.device)]
+
+    expected = hidden([0, 2])
+    try:
+        objective.set_packed(True)
+        packed = hidden([0, 2])
+    except (TypeError, KeyError, ValueError, NotImplementedError) as error:
+        return f"its attention cannot be replaced ({str(error).splitlines()[0][:100]})"
+    windows = objective.last_packing.windows_seen if objective.last_packing else []
+    if len(windows) < objective.blocks.count:
+        return "its attention cannot be replaced"
+    # A limit that lives only in the model's masks would not show on examples this short.
+    config = objective.model.config.get_text_config()
+    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
+    window = getattr(config, "sliding_window", None) if "sliding_attention" in layer_types else None
+    chunk = getattr(config, "attention_chunk_size", None)
+    if (window and window < longest and window not in windows) or (chunk and chunk < longest):
+        return "it limits attention through masks"
+    last = slice(len(probe[0][0]) - 1, None)
+    if relative_error(packed[last], hidden([1, 2])[last]) > 1e-5:
+        return "packed examples would affect each other"
+    if relative_error(packed, expected) > _TOLERANCE[objective.dtype]:
+        return "packed examples give other outputs than its own forward pass"
+    return None
+
+
+@torch.no_grad()
+def choose_path(
+    objective: Objective, run: Run, examples: Examples, longest: int, any_rank: Callable[[bool], bool] = bool
+) -> list[str]:
+    """Turn on the chunked loss and packing where they prove exact. Returns a line for each that does not.
+
+    `run` computes a micro-batch's loss, through the engine where ZeRO-3 needs that.
+    """
+    objective.eval()
+    probe, name, notes = _probe(examples), type(objective.model).__name__, []
+    fault = _head_fault(objective, run, collate(probe, [0, 2], packed=False))
+    objective.chunked = not any_rank(fault is not None)
+    if not objective.chunked:
+        notes.append(f"{name} computes its own full logits, because {fault or 'another rank must'}.")
+    fault = _packing_fault(objective, run, probe, longest)
+    if any_rank(fault is not None):
+        objective.set_packed(False)
+        notes.append(f"{name} takes the padded, length-sorted path, because {fault or 'another rank must'}.")
+    return notes

@@ -1,0 +1,153 @@
+"""The output head and its cross-entropy, a chunk of tokens at a time, so that no full logits exist."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lora import compute_dtype, operand, wide_product
+
+_VOCABULARY_MULTIPLE = 8  # tensor cores need rows of logits that are aligned
+_CPU_SOFTMAX_ELEMENTS = 2**19  # what stays in a core's cache between passes
+_CPU_GRADIENT_ROWS = 4096
+
+Softmax = Callable[[Tensor, Tensor, Tensor | None, "LogitTransform"], Tensor]
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does between its head and its softmax."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+
+    @classmethod
+    def of(cls, config: Any) -> "LogitTransform":
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (
+            getattr(config, "logits_scaling", None) or 1.0
+        )
+        return cls(scale, getattr(config, "final_logit_softcapping", None))
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits if self.scale == 1 else logits * self.scale
+        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+
+
+def softmax_loss(
+    logits: Tensor, labels: Tensor, gradient: Tensor | None, transform: LogitTransform
+) -> Tensor:
+    """The summed loss, in fp32. Writes its derivative into `gradient`, which may be `logits` itself."""
+    logits = transform(logits.float())
+    log_probabilities = logits.log_softmax(-1)
+    of_labels = log_probabilities.gather(1, labels[:, None])
+    if gradient is not None:
+        if torch.compiler.is_compiling():
+            is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
+            gradient.copy_(log_probabilities.exp() - is_label.float())
+        else:
+            torch.exp(log_probabilities, out=gradient)
+            # Subtracted before rounding: in 16 bits, a probability near 1 would leave nothing.
+            gradient.scatter_(1, labels[:, None], of_labels.expm1().to(gradient.dtype))
+        if transform.softcap:
+            gradient.mul_(1 - (logits / transform.softcap).square())
+        if transform.scale != 1:
+            gradient.mul_(transform.scale)
+    return -of_labels.sum()
+
+
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, may_shift: bool) -> Tensor:
+    if hidden.is_cuda or hidden.dtype == torch.float32 or not may_shift:
+        logits = wide_product(hidden, weight.T, torch.float32) if hidden.is_cuda else hidden @ weight.T
+    else:
+        # The CPU rounds a product to 16 bits, which moves GPT-2's logits, near -100, by up to 0.25.
+        # Softmax ignores a shift, so centre each row before that rounding.
+        centre = hidden @ weight[:: max(1, len(weight) // 64)].mean(0, keepdim=True).T
+        logits = torch.addmm(-centre, hidden, weight.T)
+    return logits if bias is None else logits.add_(bias)
+
+
+def _add_product(total: Tensor, gradient: Tensor, hidden: Tensor) -> None:
+    """total += gradient.T @ hidden, with no temporary as large as the head."""
+    if total.dtype == hidden.dtype:
+        total.addmm_(gradient.T, hidden)
+    elif total.is_cuda:
+        torch.addmm(total, gradient.T, hidden, out_dtype=total.dtype, out=total)
+    else:
+        parts = zip(total.split(_CPU_GRADIENT_ROWS), gradient.split(_CPU_GRADIENT_ROWS, dim=1), strict=True)
+        for rows, columns in parts:
+            rows += columns.T @ hidden
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Computes the gradients in the forward pass, while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        head: "ChunkedHead",
+        train: bool,
+    ) -> Tensor:
+        needs_hidden, needs_weight, needs_bias = (train and need for need in ctx.needs_input_grad[:3])
+        vocabulary = len(weight)
+        matrix = operand(weight, hidden.dtype)
+        filling = -vocabulary % _VOCABULARY_MULTIPLE if hidden.is_cuda else 0
+        matrix = F.pad(matrix, (0, 0, 0, filling)) if filling else matrix
+        shift = F.pad(bias, (0, filling)) if bias is not None else None
+        loss = hidden.new_zeros((), dtype=torch.float32)
+        d_hidden = torch.empty_like(hidden) if needs_hidden else None
+        d_weight = torch.zeros_like(matrix, dtype=torch.float32) if needs_weight else None
+        d_bias = hidden.new_zeros(vocabulary, dtype=torch.float32) if needs_bias else None
+        chunks = max(1, -(-len(hidden) // head.tokens_per_chunk))
+        size = max(1, -(-len(hidden) // chunks))
+        for start in range(0, len(hidden), size):
+            rows, wanted = hidden[start : start + size], labels[start : start + size]
+            logits = _logits(rows, matrix, shift, may_shift=not head.transform.softcap)
+            gradient = logits if logits.dtype == rows.dtype else torch.empty_like(logits, dtype=rows.dtype)
+            gradient[:, vocabulary:] = 0
+            block = max(1, _CPU_SOFTMAX_ELEMENTS // vocabulary) if rows.is_cpu else size
+            for first in range(0, len(rows), block):
+                part = slice(first, first + block), slice(vocabulary)
+                loss += head.softmax(
+                    logits[part], wanted[part[0]], gradient[part] if train else None, head.transform
+                )
+            del logits
+            if d_hidden is not None:
+                torch.mm(gradient, matrix, out=d_hidden[start : start + size])
+            if d_weight is not None:
+                _add_product(d_weight, gradient, rows)
+            if d_bias is not None:
+                d_bias += gradient[:, :vocabulary].sum(0, dtype=torch.float32)
+            del gradient
+        ctx.gradients = [d_hidden, d_weight[:vocabulary] if d_weight is not None else None, d_bias]
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        if gradients[0] is not None:
+            # In fp32, so that the factor, one over the step's tokens, is not itself rounded to 16 bits.
+            gradients[0] = gradients[0].float()
+        return *(None if part is None else part.mul_(grad) for part in gradients), None, None, None
+
+
+class ChunkedHead(nn.Module):
+    """Shares a linear head's parameters. As a module, it makes ZeRO-3 gather them once for all chunks."""
+
+    def __init__(self, head: nn.Linear, transform: LogitTransform) -> None:
+        super().__init__()
+        self.weight, self.bias = head.weight, head.bias
+        self.transform = transform
+        self.tokens_per_chunk = 512
+        self.softmax: Softmax = softmax_loss
+
+    def forward(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        hidden = operand(hidden, compute_dtype(self.weight))
+        with torch.autocast(hidden.device.type, enabled=False):
+            return _ChunkedLoss.apply(hidden, self.weight, self.bias, labels, self, torch.is_grad_enabled())

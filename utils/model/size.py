@@ -1,0 +1,76 @@
+"""The figures that a model's memory and speed follow from, read off its outline."""
+
+from typing import Any
+
+from torch import nn
+
+from lora import is_conv1d, is_linear, lora_layers
+from utils.machine.device_check import Product
+from utils.machine.memory_plan import ModelSize
+from utils.model.blocks import find_blocks
+
+_PROBE_ROWS = 8192  # DeepSpeed-Chat's 16 examples of 512 tokens
+
+
+def _matrices(module: nn.Module) -> list[tuple[int, int, Any]]:
+    """Inputs, outputs and the layer, for each linear layer."""
+    layers: list[Any] = list(module.modules())
+    return [
+        (layer.nx, layer.nf, layer) if is_conv1d(layer) else (layer.in_features, layer.out_features, layer)
+        for layer in layers
+        if is_linear(layer) or hasattr(layer, "lora_scaling")
+    ]
+
+
+def products_of(model: nn.Module, rank: int) -> tuple[Product, ...]:
+    products = []
+    for inputs, outputs, layer in _matrices(model):
+        # A head only ever sees a chunk of the rows.
+        rows = min(_PROBE_ROWS, max(256, 2**25 // outputs // 256 * 256))
+        products.append(Product(rows, inputs, outputs, layer.bias is not None))
+        if hasattr(layer, "lora_scaling"):
+            products += [
+                Product(rows, inputs, rank, False),
+                Product(rows, rank, outputs, layer.bias is not None),
+            ]
+    return tuple(dict.fromkeys(products))
+
+
+def measure(model: Any, rank: int) -> ModelSize:
+    config = model.config.get_text_config()
+    blocks = find_blocks(model)[1]
+    block, hidden, heads = blocks[-1], config.hidden_size, getattr(config, "num_attention_heads", 1)
+    matrices = _matrices(block)
+    inner = max((inputs for inputs, _, _ in matrices), default=4 * hidden)
+    gated = any("gate" in name for name, _ in block.named_modules())
+    relu = any(isinstance(module, nn.ReLU) for module in block.modules())
+    norms = sum("Norm" in type(module).__name__ for module in block.children())
+    projections = max(3 * hidden // 2, sum(out for _, out, _ in matrices) - 2 * hidden - inner * (1 + gated))
+    # Each norm's input, the inputs of attention and of the feed-forward layers, attention's operands and
+    # output, the feed-forward layers' inner values (ReLU keeps only its output), and the adapters' own.
+    values = (norms + 3) * hidden + projections + inner * (4 if gated else 1 if relu else 2)
+    values += rank * len(lora_layers(block))
+    rates = {
+        name: rate for name, rate in config.to_dict().items() if "drop" in name and isinstance(rate, float)
+    }
+    head = model.get_output_embeddings()
+    parameters = list(model.parameters())
+    return ModelSize(
+        frozen=sum(p.numel() for p in parameters if not p.requires_grad),
+        trainable=sum(p.numel() for p in parameters if p.requires_grad),
+        largest_parameter=max(p.numel() for p in parameters),
+        blocks=len(blocks),
+        block_parameters=sum(p.numel() for p in block.parameters()),
+        hidden=hidden,
+        inner=inner,
+        heads=heads,
+        values_per_block=values,
+        dropout=any(rate for name, rate in rates.items() if "att" not in name),
+        attention_dropout=any(rate for name, rate in rates.items() if "att" in name),
+        # Without transformers' attention interface, the model keeps its attention weights.
+        own_attention=not model.is_backend_compatible()
+        or bool(getattr(config, "attn_logit_softcapping", None)),
+        vocabulary=len(head.weight),
+        head_parameters=head.weight.numel(),
+        head_trains=head.weight.requires_grad or hasattr(head, "token_row"),
+    )

@@ -1,0 +1,66 @@
+"""Write the adapters, and whatever else was trained, in PEFT's format."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from lora import full_shape, gathered, is_linear, lora_layers
+from utils.output.merged import final_value
+
+_PREFIX = "base_model.model."
+
+
+@torch.no_grad()
+def save_adapter(model: Any, base_name: str, folder: Path | None) -> None:
+    """Every rank calls this, for ZeRO-3's sake; all but one give no folder."""
+    layers = lora_layers(model)
+    tensors: dict[str, Tensor] = {}
+    whole_modules, biases_trained = [], False
+
+    def add(key: str, tensor: Tensor) -> None:
+        if folder:
+            tensors[_PREFIX + key] = tensor.detach().to("cpu", copy=True).contiguous()
+
+    for prefix, module in model.named_modules():
+        own = dict(module.named_parameters(recurse=False))
+        trained = [name for name, parameter in own.items() if parameter.requires_grad]
+        with gathered(own.values() if trained else ()):
+            if prefix in layers:
+                add(f"{prefix}.lora_A.weight", module.lora_right_weight.T)
+                add(f"{prefix}.lora_B.weight", module.lora_left_weight.T)
+                if "bias" in trained:
+                    add(f"{prefix}.base_layer.bias", module.bias)
+                    biases_trained = True
+            elif trained == ["bias"] and is_linear(module):
+                add(f"{prefix}.bias", module.bias)
+                biases_trained = True
+            elif trained:
+                for name in own.keys() - {"token_row"}:
+                    add(f"{prefix}.{name}", final_value(module, name))
+                if next(module.children(), None) is None:
+                    whole_modules.append(prefix)
+    if folder is None:
+        return
+    first = next(iter(layers.values()))
+    rank = full_shape(first.lora_right_weight)[1]
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": str(Path(base_name).resolve()) if Path(base_name).is_dir() else base_name,
+        "r": rank,
+        "lora_alpha": round(first.lora_scaling * rank),
+        "lora_dropout": first.lora_dropout.p,
+        "fan_in_fan_out": first.in_by_out,
+        "target_modules": list(layers),
+        "bias": "all" if biases_trained else "none",
+        "modules_to_save": whole_modules or None,
+        "inference_mode": True,
+    }
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    # Last, so that its presence shows the adapter to be complete.
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))

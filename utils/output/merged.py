@@ -1,0 +1,77 @@
+"""Write the transformers model, merging and saving one shard at a time."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from lora import LinearLayer_LoRA, gathered
+from utils.model.blocks import find_blocks
+from utils.model.trainable import with_token_row
+
+SHARD_BYTES = 2**30
+_OURS = ("lora_right_weight", "lora_left_weight", "token_row")
+
+
+def final_value(module: nn.Module, name: str) -> Tensor:
+    """A parameter as a plain model needs it. Under ZeRO-3, gather the module first."""
+    if name == "weight" and isinstance(module, LinearLayer_LoRA):
+        return module.merged_weight()
+    if name == "weight" and hasattr(module, "token_row"):
+        return with_token_row(module, torch.float32)
+    return getattr(module, name).detach()
+
+
+def _shards(model: nn.Module, dtype: torch.dtype, keep: bool) -> Iterator[dict[str, Tensor]]:
+    """Cut between blocks, because transformers may rearrange the tensors within one as it saves."""
+    blocks = set(find_blocks(model)[1])
+    saved, seen = set(model.state_dict(keep_vars=True)), set()
+    shard: dict[str, Tensor] = {}
+    for prefix, module in model.named_modules():
+        if module in blocks and sum(tensor.nbytes for tensor in shard.values()) > SHARD_BYTES:
+            yield shard
+            shard.clear()
+        own = dict(module.named_parameters(recurse=False))
+        with gathered(own.values()):
+            for name, tensor in (own | dict(module.named_buffers(recurse=False))).items():
+                key = f"{prefix}.{name}".lstrip(".")
+                # A tied weight is saved once.
+                if keep and key in saved and name not in _OURS and id(tensor) not in seen:
+                    seen.add(id(tensor))
+                    value = final_value(module, name)
+                    shard[key] = value.to("cpu", dtype if name in own else value.dtype, copy=True)
+    yield shard
+
+
+@torch.no_grad()
+def save_merged(model: Any, dtype: torch.dtype, folder: Path | None) -> None:
+    """Every rank calls this, for ZeRO-3's sake; all but one give no folder."""
+    parts = []
+    for shard in _shards(model, dtype, keep=folder is not None):
+        if folder:
+            scratch = folder / "shard"
+            model.save_pretrained(scratch, state_dict=dict(shard), max_shard_size="1000GB")
+            parts.append((scratch / "model.safetensors").rename(folder / f"part-{len(parts)}"))
+    if folder is None:
+        return
+    # save_pretrained records the dtype that the model has in memory.
+    model.config.dtype = dtype
+    model.config.save_pretrained(scratch)
+    for path in scratch.iterdir():
+        path.rename(folder / path.name)
+    scratch.rmdir()
+    if len(parts) == 1:
+        parts[0].rename(folder / "model.safetensors")
+        return
+    files: dict[str, str] = {}
+    size = sum(part.stat().st_size for part in parts)
+    for number, part in enumerate(parts, start=1):
+        path = part.rename(folder / f"model-{number:05}-of-{len(parts):05}.safetensors")
+        with safe_open(path, "pt") as opened:
+            files |= dict.fromkeys(opened.keys(), path.name)
+    index = {"metadata": {"total_size": size}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))

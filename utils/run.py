@@ -1,0 +1,169 @@
+"""A run from top to bottom: data, plan, model, engine, training, export."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from utils.data.prepare import PreparedData, prepare_data
+from utils.data.preview import render_preview
+from utils.data.steps import count_steps
+from utils.data.tokenizer import end_token_id, load_tokenizer
+from utils.errors import UserError
+from utils.machine import allocator, memory
+from utils.machine.device_check import Device, DeviceCheck
+from utils.machine.memory_plan import ModelSize
+from utils.machine.ranks import Ranks
+from utils.model.configuration import explain_loading, load_config, position_limit
+from utils.model.dropout import fast_cpu_dropout
+from utils.model.layers import use_fast_layers
+from utils.model.loading import DTYPES, check_token_ids, make_room_for_token, open_model, outline_model, place
+from utils.model.objective import Objective
+from utils.model.size import measure, products_of
+from utils.model.trainable import ParameterGroup, choose_trainable
+from utils.output.export import Origin, bytes_to_save, export
+from utils.output.folder import check_space
+from utils.settings import Settings
+from utils.training.distributed import Team, join_team
+from utils.training.engine import check_config, partitioner, start_engine, stop_engine
+from utils.training.engine_config import Config, make_config, read_overlay
+from utils.training.loop import train
+from utils.training.planning import Planning, plan_memory
+from utils.training.rehearsal import rehearse
+from utils.training.reporting import Reporter
+from utils.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that is known before a weight is loaded."""
+
+    settings: Settings
+    config: Any
+    tokenizer: Any
+    data: PreparedData
+    size: ModelSize
+
+
+def _config_and_tokenizer(settings: Settings) -> tuple[Any, Any]:
+    config = load_config(settings)
+    with explain_loading(settings.model_name_or_path):
+        return config, load_tokenizer(settings)
+
+
+def _make_trainable(model: Any, tokenizer: Any, settings: Settings) -> list[ParameterGroup]:
+    eot_token_id = end_token_id(tokenizer, settings) if settings.add_eot_token else None
+    if eot_token_id is not None:
+        make_room_for_token(model, eot_token_id)
+    torch.manual_seed(settings.seed)
+    return choose_trainable(model, settings, eot_token_id)
+
+
+def preview(settings: Settings, count: int) -> str:
+    config, tokenizer = _config_and_tokenizer(settings)
+    return render_preview(prepare_data(settings, tokenizer, position_limit(config)), tokenizer, count)
+
+
+def prepare(settings: Settings, device_check: DeviceCheck) -> Job:
+    config, tokenizer = _config_and_tokenizer(settings)
+    outline = outline_model(config, settings)
+    groups = _make_trainable(outline, tokenizer, settings)
+    device_check.submit(products_of(outline, settings.lora_dim))
+    data = prepare_data(settings, tokenizer, position_limit(config))
+    check_token_ids(outline, data.largest_token_id)
+    size = measure(outline, settings.lora_dim)
+    log.info("\n".join(data.report))
+    log.info("Model: %s, of which %s stay frozen", settings.model_name_or_path, f"{size.frozen:,} parameters")
+    for group in groups:
+        log.info("Training %s (%s parameters) at rate %g", group.name, f"{group.size:,}", group.learning_rate)
+    return Job(settings, config, tokenizer, data, size)
+
+
+def _train_model(
+    model: Any,
+    groups: list[ParameterGroup],
+    job: Job,
+    steps: int,
+    dtype: torch.dtype,
+    planning: Planning,
+    config: Config,
+    team: Team,
+) -> dict[str, Any]:
+    settings, data = job.settings, job.data
+    use_fast_layers(model)
+    place(model, dtype, team.device, partitioner(config))
+    objective = Objective(model, dtype)
+    engine, optimizer = start_engine(objective, groups, config)
+    if team.device.type == "cpu":
+        allocator.keep_freed_host_memory()
+    trainer = Trainer(engine, team, planning, settings.max_grad_norm)
+    with fast_cpu_dropout(team.device), Reporter(settings, steps, team.ranks.is_first) as reporter:
+        rehearse(trainer, data, steps * planning.work.step_tokens, settings.compile)
+        torch.manual_seed(settings.seed + 1 + team.ranks.rank)  # each rank has its own dropout
+        train(trainer, optimizer, data, steps, settings, reporter)
+    path = {
+        "packed": objective.packed,
+        "chunked_loss": objective.chunked,
+        "compiled": objective.blocks.compiled,
+    }
+    objective.set_packed(False)
+    stop_engine(engine, optimizer)
+    return reporter.figures() | path | {"memory_plan": vars(trainer.plan)}
+
+
+def fine_tune(job: Job, device: Device, ranks: Ranks) -> None:
+    settings, data = job.settings, job.data
+    dtype = DTYPES[device.dtype]
+    overlay = read_overlay(settings, device.dtype, ranks.count)
+    examples_per_step = settings.examples_per_step(ranks.count)
+    steps = count_steps(len(data.train), examples_per_step, settings.num_train_epochs, settings.max_steps)
+    log.info("\n".join([*device.notes, f"Device: {ranks.count} x {device.name}, in {device.dtype}"]))
+    log.info("Steps: %s of %s examples", f"{steps:,}", f"{min(examples_per_step, len(data.train)):,}")
+    if ranks.is_first:
+        check_space(settings.output_dir, bytes_to_save(job.size, settings))
+
+    with join_team(
+        ranks, torch.device("cuda", device.index) if device.kind == "cuda" else torch.device("cpu")
+    ) as team:
+        if team.any(dtype == torch.bfloat16) and team.any(dtype != torch.bfloat16):
+            raise UserError(
+                "The ranks' devices differ, and so do their dtypes.", "Give --dtype fp16 or fp32."
+            )
+        planning = plan_memory(settings, job.size, data, steps, dtype, team)
+        config = make_config(settings, planning.plan, job.size.trainable, device.kind == "cuda", overlay)
+        check_config(config)
+        log.info(planning.describe())
+        if settings.check:
+            log.info("All checks passed.")
+            return
+
+        if ranks.is_first:
+            settings.output_dir.mkdir(parents=True, exist_ok=True)
+        model = open_model(job.config, settings)
+        groups = _make_trainable(model, job.tokenizer, settings)
+        origin = Origin.of(model, dtype)
+        figures = _train_model(model, groups, job, steps, dtype, planning, config, team)
+        allocator.release_freed_memory()
+
+        summary = {
+            "train_examples": len(data.train),
+            "eval_examples": len(data.eval),
+            "trainable_parameters": job.size.trainable,
+            "dtype": device.dtype,
+            "predicted_memory_bytes": planning.predicted_bytes,
+            "peak_memory_bytes": team.most(memory.peak_bytes(team.device)),
+        } | figures
+        saved = export(
+            model, job.tokenizer, data.stop_token_ids, origin, summary, settings, team.device, ranks.is_first
+        )
+        log.info(
+            "Trained on %s tokens at %s tokens/s, in %.1f GiB. Saved %s to %s",
+            f"{summary['train_tokens']:,}",
+            f"{summary['tokens_per_second']:,.0f}",
+            summary["peak_memory_bytes"] / memory.GIB,
+            saved,
+            settings.output_dir,
+        )

@@ -1,0 +1,54 @@
+"""The process group, and the few agreements that ranks reach outside the engine."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from utils.machine.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Team:
+    ranks: Ranks
+    device: torch.device
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.ranks.count > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def most(self, value: int) -> int:
+        if self.ranks.count == 1:
+            return value
+        tensor = torch.tensor(value, dtype=torch.int64, device=self.device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return int(tensor)
+
+    def least(self, value: int) -> int:
+        return -self.most(-value)
+
+    def any(self, value: bool) -> bool:
+        return bool(self.most(int(value)))
+
+
+@contextmanager
+def join_team(ranks: Ranks, device: torch.device) -> Iterator[Team]:
+    """Started here, because DeepSpeed would look for MPI when no launcher is in use."""
+    os.environ.setdefault("LOCAL_RANK", "0")
+    os.environ["DS_ACCELERATOR"] = device.type
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if ranks.count == 1:
+        # No port, so two runs on one machine cannot collide.
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    else:
+        dist.init_process_group(backend, device_id=device if device.type == "cuda" else None)
+    yield Team(ranks, device)
+    # Not after a failure: that would wait for ranks that are waiting for this one.
+    dist.destroy_process_group()

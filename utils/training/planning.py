@@ -1,0 +1,66 @@
+"""Put the model's size, the data and the machine's readings together into a memory plan."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from utils.data.prepare import PreparedData
+from utils.data.steps import training_steps
+from utils.machine import memory
+from utils.machine.memory_plan import GIB, MemoryPlan, ModelSize, Workload, make_plan, predict
+from utils.settings import Settings
+from utils.training.distributed import Team
+
+_STEPS_SAMPLED = 2000
+
+
+@dataclass(frozen=True)
+class Planning:
+    size: ModelSize
+    work: Workload
+    plan: MemoryPlan
+    limit_bytes: int
+
+    @property
+    def predicted_bytes(self) -> int:
+        return predict(self.size, self.work, self.plan)[0]
+
+    def describe(self) -> str:
+        plan = self.plan
+        return (
+            f"Memory: about {self.predicted_bytes / GIB:.1f} of {self.limit_bytes / GIB:.1f} GiB; "
+            f"up to {plan.tokens:,} tokens a micro-batch; "
+            f"{plan.recomputed_blocks} of {self.size.blocks} blocks recomputed; "
+            f"ZeRO stage {plan.zero_stage}{' with offload' if plan.offload else ''}"
+        )
+
+
+def plan_memory(
+    settings: Settings, size: ModelSize, data: PreparedData, steps: int, dtype: torch.dtype, team: Team
+) -> Planning:
+    """Every rank plans for the rank that has least, and so arrives at the same plan."""
+    lengths, ranks = data.train.lengths, team.ranks
+    longest = int(lengths.max())
+    sample = training_steps(
+        len(lengths), settings.examples_per_step(ranks.count), min(steps, _STEPS_SAMPLED), settings.seed
+    )
+    largest_step = max(int(lengths[step.examples].sum()) for step in sample)
+    resident = memory.resident_bytes()
+    work = Workload(
+        device=team.device.type,
+        value_bytes=dtype.itemsize,
+        ranks=ranks.count,
+        longest=longest,
+        typical=int(np.average(lengths, weights=lengths)),
+        step_tokens=largest_step // ranks.count + longest * (ranks.count > 1),
+        process_bytes=team.most(resident),
+    )
+    host_limit = memory.free_host_bytes() // ranks.local_count + resident
+    limit = memory.free_gpu_bytes(team.device) if work.device == "cuda" else host_limit
+    if settings.memory_limit_gb:
+        limit = min(limit, int(settings.memory_limit_gb * GIB))
+        if work.device == "cuda":
+            memory.cap_gpu_memory(team.device, limit)
+    limit, host_limit = team.least(limit), team.least(host_limit)
+    return Planning(size, work, make_plan(size, work, settings, limit, host_limit), limit)

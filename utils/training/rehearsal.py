@@ -1,0 +1,102 @@
+"""Before the first step: prove the fast paths exact, and the memory plan sufficient."""
+
+import logging
+
+import torch
+
+from utils.data.examples import Examples
+from utils.data.packing import MicroBatch
+from utils.data.prepare import PreparedData
+from utils.machine import memory
+from utils.model.comparison import choose_path, relative_error
+from utils.model.loss import softmax_loss
+from utils.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+# On a CPU the trial costs seconds, so it is kept for plans that use more than this share of the memory.
+_TIGHT = 0.85
+# Parameters times tokens: about ten minutes on an H100, where compiling starts to repay its minute.
+_WORK_THAT_REPAYS_COMPILING = 6e16
+
+
+def _try_worst_batch(trainer: Trainer, examples: Examples) -> bool:
+    """Its weight is zero, so it adds nothing to the first step."""
+    plan, device = trainer.plan, trainer.team.device
+    # Adam's two moments appear only at the first step.
+    moments = 2 * trainer.planning.size.trainable // (trainer.team.ranks.count if plan.zero_stage else 1)
+    try:
+        ballast = torch.zeros(0 if plan.offload else moments, device=device)
+        if plan.zero_stage == 0 and plan.tokens < trainer.planning.work.step_tokens:
+            for parameter in trainer.parameters:
+                parameter.grad = torch.zeros_like(parameter)
+        trainer.backward(trainer.worst_batch(examples), weight=0.0, is_last=False)
+        del ballast
+    except torch.OutOfMemoryError:
+        return False
+    finally:
+        if plan.zero_stage == 0:
+            trainer.objective.zero_grad()
+    return True
+
+
+def _confirm_memory(trainer: Trainer, examples: Examples) -> None:
+    planning, team = trainer.planning, trainer.team
+    on_gpu = team.device.type == "cuda"
+    if not on_gpu and planning.predicted_bytes < _TIGHT * planning.limit_bytes:
+        return
+    trainer.objective.train()
+    # Restored afterwards, so that dropout does not depend on whether there was a trial.
+    with torch.random.fork_rng([team.device] if on_gpu else []):
+        while not _try_worst_batch(trainer, examples):
+            trainer.use_less_memory(recoverable=trainer.plan.zero_stage == 0)
+    # A CPU raises no error; the kernel would just end the run.
+    if not on_gpu and team.any(memory.peak_bytes(team.device) > planning.limit_bytes):
+        trainer.use_less_memory(recoverable=True)
+
+
+def _compile(trainer: Trainer, examples: Examples) -> None:
+    objective = trainer.objective
+    batch = trainer.batch(examples, list(range(min(4, len(examples)))))
+
+    def gradient(compiled: bool) -> torch.Tensor:
+        objective.blocks.compiled = compiled
+        if objective.head is not None and objective.packed:
+            objective.head.softmax = torch.compile(softmax_loss) if compiled else softmax_loss
+        # The small parameters of a few blocks say enough, and bypass the engine's hooks.
+        wanted = [p for p in trainer.parameters if p.numel() < 2**23][:64] or trainer.parameters[:1]
+        parts = torch.autograd.grad(objective(batch), wanted, allow_unused=True, materialize_grads=True)
+        return torch.cat([part.flatten() for part in parts])
+
+    objective.eval()  # no dropout, so that the two can be compared
+    expected = gradient(compiled=False)
+    log.info("Compiling the blocks; --no-compile skips this.")
+    try:
+        error = relative_error(gradient(compiled=True), expected)
+        fault = (
+            None if error < max(16 * torch.finfo(objective.dtype).eps, 1e-3) else "they give other gradients"
+        )
+    except Exception as error:  # the compiler has many ways to be missing or to fail
+        fault = str(error).strip().splitlines()[0]
+    if fault:
+        gradient(compiled=False)
+        log.warning("Not using compiled blocks: %s", fault)
+
+
+def rehearse(trainer: Trainer, data: PreparedData, tokens: int, compile_blocks: bool | None) -> None:
+    """`tokens` is how many this rank will train on in all."""
+    team, size = trainer.team, trainer.planning.size
+
+    def run(batch: MicroBatch) -> torch.Tensor:
+        return trainer.engine(batch.to(team.device))
+
+    longest = max(trainer.planning.work.longest, int(data.eval.lengths.max(initial=0)))
+    for note in choose_path(trainer.objective, run, data.train, longest, team.any):
+        log.info(note)
+    if compile_blocks is None:
+        work = (size.frozen + size.trainable) * tokens
+        compile_blocks = team.device.type == "cuda" and work > _WORK_THAT_REPAYS_COMPILING
+    # ZeRO-3's hooks inside each block would cut the compiled graph to pieces.
+    if compile_blocks and trainer.plan.zero_stage < 3:
+        _compile(trainer, data.train)
+    _confirm_memory(trainer, data.train)

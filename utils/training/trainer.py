@@ -1,0 +1,143 @@
+"""One optimizer step: its micro-batches, and what to do when memory or fp16's range runs out."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from utils.data.examples import Examples
+from utils.data.packing import MicroBatch, collate, count_labels, share_out
+from utils.errors import UserError
+from utils.machine.allocator import release_freed_memory
+from utils.machine.memory_plan import BUCKET_ELEMENTS, MemoryPlan, chunk_tokens, tighter
+from utils.model.objective import Objective
+from utils.training.distributed import Team
+from utils.training.engine import step_engine
+from utils.training.loss_scale import LossScale
+from utils.training.planning import Planning
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class StagedStep:
+    examples: Examples
+    chosen: Sequence[int]  # by all ranks together
+    batches: list[MicroBatch]  # this rank's, on its device
+    labels: int
+    plan: MemoryPlan
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: float
+    grad_norm: float
+
+    @property
+    def skipped(self) -> bool:
+        return not math.isfinite(self.grad_norm)
+
+
+class Trainer:
+    """`accumulate` only queues work on the device. `finish` is the one place in a step that waits for it."""
+
+    def __init__(self, engine: Any, team: Team, planning: Planning, max_grad_norm: float) -> None:
+        self.engine, self.team, self.planning, self.max_grad_norm = engine, team, planning, max_grad_norm
+        self.objective: Objective = engine.module
+        self.parameters = [parameter for parameter in self.objective.parameters() if parameter.requires_grad]
+        self.loss_scale = LossScale(self.parameters, enabled=self.objective.dtype == torch.float16)
+        self.follow(planning.plan)
+
+    def follow(self, plan: MemoryPlan) -> None:
+        self.plan = plan
+        self.objective.blocks.recomputed = plan.recomputed_blocks
+        if self.objective.head is not None:
+            self.objective.head.tokens_per_chunk = chunk_tokens(
+                self.planning.size, self.team.device.type, plan.tokens
+            )
+
+    def groups(self, examples: Examples, chosen: Sequence[int], most: int | None = None) -> list[list[int]]:
+        """This rank's micro-batches of the chosen examples."""
+        ranks, packed = self.team.ranks, self.objective.packed
+        return share_out(examples.lengths, chosen, ranks.count, self.plan.tokens, packed, most)[ranks.rank]
+
+    def batch(self, examples: Examples, group: Sequence[int]) -> MicroBatch:
+        return collate(examples, group, self.objective.packed).to(self.team.device)
+
+    def stage(self, examples: Examples, chosen: Sequence[int]) -> StagedStep:
+        batches = [self.batch(examples, group) for group in self.groups(examples, chosen)]
+        return StagedStep(examples, chosen, batches, count_labels(examples, chosen), self.plan)
+
+    def backward(self, batch: MicroBatch, weight: float, is_last: bool) -> Tensor:
+        self.engine.set_gradient_accumulation_boundary(is_last)
+        loss = self.engine(batch)
+        self.engine.backward(loss * weight, scale_wrt_gas=False)
+        return loss.detach()
+
+    def accumulate(self, step: StagedStep) -> Tensor:
+        """Returns this rank's summed loss."""
+        if not self.objective.training:
+            self.objective.train()
+        # DeepSpeed averages over the ranks, and we want the mean over the step's labels.
+        weight = self.loss_scale.value * self.team.ranks.count / step.labels
+        while True:
+            batches = (step if step.plan == self.plan else self.stage(step.examples, step.chosen)).batches
+            try:
+                return torch.stack([self.backward(b, weight, b is batches[-1]) for b in batches]).sum()
+            except torch.OutOfMemoryError:
+                pass  # handled outside, once the traceback has let go of the activations
+            self.use_less_memory(recoverable=self.plan.zero_stage == 0)
+
+    def use_less_memory(self, recoverable: bool) -> None:
+        """Under ZeRO the other ranks wait in a collective, and part of the gradient is already sent."""
+        plan = tighter(self.plan, self.planning.work, self.planning.size.blocks)
+        if plan is None or not recoverable:
+            cure = "Free the GPU of other programs, lower --max_seq_len, or add --zero_stage 3 --offload."
+            if plan:
+                cure = f"Run again with --max_tokens_per_micro_batch {plan.tokens}"
+                cure += " --gradient_checkpointing." if plan.recomputed_blocks else "."
+            raise UserError(f"Memory ran out with micro-batches of {self.plan.tokens:,} tokens.", cure)
+        self.objective.zero_grad()
+        release_freed_memory()
+        self.follow(plan)
+        log.warning(
+            "Memory is short: going on with %s tokens a micro-batch and %d blocks recomputed.",
+            f"{plan.tokens:,}",
+            plan.recomputed_blocks,
+        )
+
+    def finish(self, step: StagedStep, loss_sum: Tensor) -> StepResult:
+        while True:
+            grad_norm = step_engine(self.engine) if self.plan.zero_stage else self._step_unpartitioned()
+            result = StepResult(float(self.team.sum(loss_sum)) / step.labels, grad_norm)
+            if not result.skipped:
+                self.loss_scale.count_good_step()
+            # An overflow that only the scale caused costs a repeat, not the step's examples.
+            if not (result.skipped and math.isfinite(result.loss) and self.loss_scale.lower()):
+                return result
+            loss_sum = self.accumulate(step)
+
+    def _step_unpartitioned(self) -> float:
+        if self.team.ranks.count > 1:
+            self.engine.allreduce_gradients(BUCKET_ELEMENTS)
+        norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
+        if self.max_grad_norm:
+            torch.nn.utils.clip_grads_with_norm_(self.parameters, self.max_grad_norm, norm)
+        if math.isfinite(value := float(norm)):
+            self.engine.step()
+        else:
+            self.engine.zero_grad()
+        return value
+
+    def worst_batch(self, examples: Examples) -> MicroBatch:
+        """The longest examples, as many as the largest micro-batch could hold."""
+        longest_first = np.argsort(-examples.lengths, kind="stable")
+        lengths = examples.lengths[longest_first]
+        sizes = np.cumsum(lengths if self.objective.packed else np.full_like(lengths, lengths[0]))
+        count = np.searchsorted(sizes, min(self.plan.tokens, self.planning.work.step_tokens), side="right")
+        return self.batch(examples, longest_first[: max(1, int(count))].tolist())
