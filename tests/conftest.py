@@ -8,9 +8,32 @@ os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 import pytest
 import torch
 
+from tests.tiny import write_data, write_model
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("cuda"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def opt_folder(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("opt"))
+
+
+@pytest.fixture(scope="session")
+def data_folder(tmp_path_factory):
+    return write_data(tmp_path_factory.mktemp("dialogues"))
+
+
+@pytest.fixture
+def flags(opt_folder, data_folder, tmp_path):
+    """The least that a run needs. Later flags override these."""
+    return ["--model_name_or_path", opt_folder, "--data_path", data_folder, "--output_dir", tmp_path / "out"]

@@ -22,12 +22,36 @@ def _linear(self: Any, x: Tensor) -> Tensor:
     return fused_linear(x, self.weight, self.bias, in_by_out=not isinstance(self, nn.Linear), layer=self)
 
 
+class _CpuLayerNorm(torch.autograd.Function):
+    """Torch's CPU kernel sums the parameters' gradients in 16 bits, and so loses more with every token."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+        output, mean, inverse = torch.native_layer_norm(x, weight.shape, weight, bias, eps)
+        ctx.save_for_backward(x, weight, mean, inverse)
+        ctx.eps = eps
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, mean, inverse = ctx.saved_tensors
+        d_x = torch.ops.aten.native_layer_norm_backward(
+            grad, x, weight.shape, mean, inverse, weight, None, [True, False, False]
+        )[0]
+        _, needs_weight, needs_bias, _ = ctx.needs_input_grad
+        normed = F.layer_norm(x, weight.shape, eps=ctx.eps) if needs_weight else None
+        d_weight = None if normed is None else normed.mul_(grad).sum_to_size(weight.shape)
+        return d_x, d_weight, grad.sum_to_size(weight.shape) if needs_bias else None, None
+
+
 def _layer_norm(self: Any, x: Tensor) -> Tensor:
     dtype = compute_dtype(x)
-    # The CPU kernel takes fp32 parameters, and only then sums their gradients in fp32.
-    wide = torch.float32 if x.is_cpu else dtype
+    on_narrow_cpu = x.is_cpu and dtype != torch.float32 and self.weight is not None
+    wide = torch.float32 if on_narrow_cpu else dtype
     weight, bias = (None if tensor is None else tensor.to(wide) for tensor in (self.weight, self.bias))
     with torch.autocast(x.device.type, enabled=False):
+        if on_narrow_cpu:
+            return _CpuLayerNorm.apply(x.to(dtype), weight, bias, self.eps)
         return F.layer_norm(x.to(dtype), self.normalized_shape, weight, bias, self.eps)
 
 

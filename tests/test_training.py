@@ -1,0 +1,150 @@
+"""Whole runs on the real DeepSpeed engine end with the weights of a plain loop, whatever the layout."""
+
+import json
+from functools import cache
+
+import pytest
+import torch
+
+from tests import reference
+from tests.runs import train_here, train_on_two_ranks
+from tests.tiny import error, write_model
+
+# 13 examples at 4 a step: each epoch ends with a step of one, which leaves the second rank none.
+RECIPE = [
+    *("--num_train_epochs", 2, "--num_warmup_steps", 1, "--weight_decay", 0.1, "--max_grad_norm", 2),
+    *("--learning_rate", 2e-3, "--lora_learning_rate", 1e-2),
+]
+KINDS = {"lora": ["--lora_dim", 4], "adapters": ["--lora_dim", 4, "--only_optimize_lora"], "full": []}
+SMALL = "--max_tokens_per_micro_batch 45"
+CHECKPOINTED = f"--gradient_checkpointing {SMALL}"
+LAYOUTS = [
+    *(("opt", "lora", f"--zero_stage {stage} {more}") for stage in range(4) for more in ("", CHECKPOINTED)),
+    *(
+        ("opt", "lora", f"--zero_stage {n} --offload {more}")
+        for n in (1, 2, 3)
+        for more in (SMALL, CHECKPOINTED)
+    ),
+    *(("opt", "full", f"--zero_stage {stage} {SMALL}") for stage in range(4)),
+    ("opt", "lora", "--max_tokens_per_micro_batch 1"),
+    ("opt", "adapters", f"--zero_stage 3 {CHECKPOINTED}"),
+    ("llama", "adapters", f"--zero_stage 3 {SMALL}"),
+    ("llama", "full", f"--zero_stage 3 --offload {CHECKPOINTED}"),
+    ("gpt2", "adapters", f"--zero_stage 2 {CHECKPOINTED}"),
+    ("bloom", "full", f"--zero_stage 2 {SMALL}"),
+    ("bloom", "adapters", f"--zero_stage 3 {CHECKPOINTED}"),
+]
+each_layout = pytest.mark.parametrize(
+    "layout", LAYOUTS, ids=lambda layout: " ".join(layout).replace("--", "")
+)
+
+
+@pytest.fixture(scope="module")
+def model_folder(tmp_path_factory):
+    return cache(lambda architecture: write_model(tmp_path_factory.mktemp(architecture), architecture))
+
+
+@pytest.fixture(scope="module")
+def flags_for(model_folder, data_folder):
+    def flags(layout, output):
+        architecture, kind, more = layout
+        source = ["--model_name_or_path", model_folder(architecture), "--data_path", data_folder]
+        return [*source, *RECIPE, *KINDS[kind], *more.split(), "--output_dir", output]
+
+    return flags
+
+
+@pytest.fixture(scope="module")
+def assert_matches_plain_loop(model_folder, data_folder, flags_for, tmp_path_factory):
+    @cache
+    def plain_loop(architecture, kind):
+        folder = model_folder(architecture)
+        rows, held_out = reference.read_rows(folder, data_folder)
+        if kind == "full":
+            model = reference.load(folder)
+        else:
+            start = tmp_path_factory.mktemp("start")
+            train_here(*flags_for((architecture, "adapters", "--lora_learning_rate 0 --max_steps 1"), start))
+            model = reference.with_adapter(folder, start / "adapter", train_others=kind == "lora")
+        losses = reference.train(model, rows, 4, 8, rate=2e-3, adapter_rate=1e-2, decay=0.1, clip=2, warmup=1)
+        final_loss = reference.mean_loss(model, held_out).item()
+        return (model if kind == "full" else model.merge_and_unload()).state_dict(), losses, final_loss
+
+    def check(layout, output, weights_within=1e-3, losses_within=1e-5):
+        want, losses, final_loss = plain_loop(*layout[:2])
+        start, got = reference.load(model_folder(layout[0])).state_dict(), reference.load(output).state_dict()
+        for name in want:
+            # A bias on the keys cannot change attention, so Adam is left amplifying rounding noise.
+            if not name.endswith(("k_proj.bias", "query_key_value.bias")):
+                assert error(got[name] - start[name], want[name] - start[name]) < weights_within, name
+        logged = [json.loads(line)["loss"] for line in (output / "metrics.jsonl").read_text().splitlines()]
+        summary = json.loads((output / "summary.json").read_text())
+        assert logged == pytest.approx(losses, rel=losses_within)
+        assert summary["evaluations"][-1]["loss"] == pytest.approx(final_loss, rel=losses_within)
+        assert summary["optimizer_steps"] == 8 and summary["packed"] == (layout[0] != "bloom")
+
+    return check
+
+
+@each_layout
+def test_one_rank(layout, flags_for, assert_matches_plain_loop, tmp_path):
+    train_here(
+        *flags_for(layout, tmp_path), "--per_device_train_batch_size", 2, "--gradient_accumulation_steps", 2
+    )
+    assert_matches_plain_loop(layout, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def two_rank_outputs(flags_for, tmp_path_factory):
+    outputs = {layout: tmp_path_factory.mktemp("two-ranks") for layout in LAYOUTS}
+    runs = [
+        [*flags_for(layout, output), "--per_device_train_batch_size", 2] for layout, output in outputs.items()
+    ]
+    train_on_two_ranks(runs, tmp_path_factory.mktemp("launch"))
+    return outputs
+
+
+@each_layout
+def test_two_ranks(layout, two_rank_outputs, assert_matches_plain_loop):
+    assert_matches_plain_loop(layout, two_rank_outputs[layout])
+
+
+@pytest.mark.parametrize("where", [pytest.param("gpu", marks=pytest.mark.cuda), "anywhere"])
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        *(("opt", "lora", f"--zero_stage {stage} {SMALL}") for stage in range(4)),
+        ("opt", "lora", f"--zero_stage 2 --offload {CHECKPOINTED}"),
+        ("opt", "lora", f"--zero_stage 3 --offload {CHECKPOINTED}"),
+        ("llama", "full", f"--zero_stage 3 {CHECKPOINTED}"),
+    ],
+    ids=lambda layout: " ".join(layout).replace("--", ""),
+)
+def test_sixteen_bits(layout, dtype, where, flags_for, assert_matches_plain_loop, tmp_path):
+    """Below main.py's checks a CPU runs fp16 too, so the loss scale is tested on every machine."""
+    if where == "anywhere" and torch.cuda.is_available():
+        pytest.skip("it runs on the GPU")
+    train_here(
+        *flags_for(layout, tmp_path),
+        "--per_device_train_batch_size",
+        4,
+        "--dtype",
+        dtype,
+        "--save_dtype",
+        "fp32",
+    )
+    # Adam makes every gradient's sign count in full, so rounding shows far more in weights than in losses.
+    bounds = {"fp16": (0.12, 3e-4), "bf16": (0.3, 3e-3)}[dtype]
+    assert_matches_plain_loop(layout, tmp_path, *bounds)
+
+
+@pytest.mark.parametrize("dtype", [pytest.param("fp32", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(
+    "layout", [("opt", "lora", "--compile"), ("llama", "adapters", f"--compile {CHECKPOINTED}")]
+)
+def test_compiled_blocks(layout, dtype, flags_for, assert_matches_plain_loop, tmp_path):
+    assert train_here(*flags_for(layout, tmp_path), "--per_device_train_batch_size", 4, "--dtype", dtype)[
+        "compiled"
+    ]
+    assert_matches_plain_loop(layout, tmp_path)
