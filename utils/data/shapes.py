@@ -99,7 +99,7 @@ def _turns(row: Row, column: str, role: str) -> list[Message]:
 
 def _refuse_undesirable(row: Row) -> None:
     """Unpaired preference data has bad replies too, marked false."""
-    if row.get("kto_tag", row.get("label")) is False:
+    if str(row.get("kto_tag", row.get("label"))).casefold() == "false":
         raise Unusable("the reply is labelled false")
 
 
