@@ -113,6 +113,11 @@ def test_the_token_that_straddles_prompt_and_reply_is_scored(tmp_path, prepare, 
     assert scored(data.train, tokenizer) == [" sunflower is</s>"]
 
 
+def test_spaces_around_a_reply_are_scored_where_the_tokenizer_trims_offsets(tmp_path, prepare, tokenizer):
+    data = prepare(write_jsonl(tmp_path / "a.jsonl", [{"prompt": "the cat", "completion": "  sat "}]))
+    assert scored(data.train, tokenizer) == ["  sat </s>"]
+
+
 def test_a_tokenizer_without_offsets_gives_the_same_marks(tmp_path, prepare):
     tokenizer = ByT5Tokenizer(extra_ids=0)
     rows = [{"messages": turns("猫", "née", "b", "c")}, {"prompt": "the sun", "completion": "flower"}]
@@ -189,6 +194,23 @@ def test_a_template_with_tools_writes_them_its_own_way(chat, tokenizer):
     assert scored(data.train, tokenizer) == [json.dumps(CALL) + "<|end|>", "a<|im_end|>"]
     assert set(tokenizer.convert_ids_to_tokens(list(data.stop_token_ids))) == {"<|end|>", "<|im_end|>"}
     assert "Note" not in reported(data)
+
+
+def test_a_last_call_that_is_closed_like_a_last_reply_is_not_closed_again(chat, tokenizer):
+    reply = "{{ m.content }}{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}"
+    source = template(CHATML[0], reply + "{{ '</s>' if loop.last else '<|end|>' }}", CHATML[2])
+    data = chat(source, {"conversations": WITH_TOOLS["conversations"][:3]})
+    assert scored(data.train, tokenizer) == [json.dumps(CALL) + "</s>"]
+
+
+def test_reasoning_is_scored_where_the_template_otherwise_writes_an_empty_block(chat, tokenizer):
+    tokenizer.add_tokens(["<think>", "</think>"])
+    reply = "{% if '</think>' not in m.content %}<think></think>{% endif %}{{ m.content }}<|im_end|>"
+    prompt = "{% if add_generation_prompt %}HEADER<think></think>{% endif %}"
+    data = chat(
+        template(CHATML[0], reply, CHATML[2], prompt=prompt), turns("a", "b", "c", "<think>d</think>e")
+    )
+    assert scored(data.train, tokenizer) == ["b<|im_end|>", "d</think>e<|im_end|>"]
 
 
 def test_what_a_template_has_no_place_for_becomes_plain_text(chat, tokenizer):
