@@ -1,0 +1,102 @@
+#!/usr/bin/env bash
+# Everything that needs a GPU, offline and within nine minutes:
+#
+#   bash benchmarks/gpu_suite.sh [tests] [fp16] [bf16] [small_card] [benchmark]
+#
+#   tests       the CUDA tests
+#   fp16, bf16  run_1.3b.sh on OPT-1.3b's shape, for an epoch of rm-static's size
+#   small_card  three steps of the same under --memory_limit_gb 7
+#   benchmark   benchmarks.compare on that shape
+#
+# With no stage named, all run. A stage that fails or overruns does not stop the next.
+#
+#   PYTHON           the interpreter
+#   RESULTS          gets each stage's log and figures as it ends (benchmark_results/gpu)
+#   WORK             keeps the generated model and data (benchmark_results/work)
+#   SUITE_SECONDS    the time for all stages, shared in proportion to their weights (530)
+#   SHAPE            tiny, 125m or 1.3b (1.3b)
+#   TEST_FLAGS, RECIPE_FLAGS, BENCHMARK_FLAGS   more flags for pytest, main.py and benchmarks.compare
+set -u
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+source "$root/training_scripts/launcher.sh"
+PYTHON=$(find_python)
+export PYTHON PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} HF_HUB_OFFLINE=1
+results=${RESULTS:-benchmark_results/gpu}
+work=${WORK:-benchmark_results/work}
+shape=${SHAPE:-1.3b}
+read -ra test_flags <<<"${TEST_FLAGS:-}"
+read -ra recipe_flags <<<"${RECIPE_FLAGS:-}"
+read -ra benchmark_flags <<<"${BENCHMARK_FLAGS:-}"
+
+declare -A weights=([tests]=110 [fp16]=110 [bf16]=100 [small_card]=60 [benchmark]=170)
+stages=("$@")
+((${#stages[@]})) || stages=(tests fp16 bf16 small_card benchmark)
+weight_left=0
+for stage in "${stages[@]}"; do
+    if [[ -z ${weights[$stage]:-} ]]; then
+        echo "There is no stage '$stage'. The stages are tests, fp16, bf16, small_card and benchmark." >&2
+        exit 2
+    fi
+    ((weight_left += weights[$stage]))
+done
+
+limited() {
+    timeout --kill-after 5 "$seconds" "$@"
+}
+
+recipe() {
+    local output=$work/output status
+    wait "$workload" || return
+    rm -rf "$output"
+    MODEL=$work/opt-$shape DATA=$work/epoch-$shape limited \
+        bash "$root/training_scripts/opt/single_gpu/run_1.3b.sh" "$output" 0 \
+        --data_output_path "$work/tokens" "$@" "${recipe_flags[@]}"
+    status=$?
+    mkdir -p "$results/$stage"
+    find "$output" -maxdepth 1 \( -name summary.json -o -name metrics.jsonl \) -exec cp {} "$results/$stage" \;
+    rm -rf "$output"
+    return $status
+}
+
+run_stage() {
+    case $stage in
+        tests) limited "$PYTHON" -m pytest "$root/tests" -m cuda -n 4 -q --tb=short "${test_flags[@]}" ;;
+        fp16 | bf16) recipe --dtype "$stage" ;;
+        small_card) recipe --memory_limit_gb 7 --max_steps 3 --max_eval_examples 64 ;;
+        # The slowest peers come last, where the deadline costs least.
+        benchmark)
+            wait "$workload" && limited "$PYTHON" -m benchmarks.compare --shape "$shape" --work "$work" \
+                --results "$results/benchmark" --deadline $((seconds > 10 ? seconds - 8 : 1)) --repeats 1 \
+                --contenders product padded trl --trl b32+grouped+tight b64+varlen+compile \
+                --tune_allocator "${benchmark_flags[@]}"
+            ;;
+    esac
+}
+
+mkdir -p "$results" "$work"
+if [[ ${stages[*]} != tests ]]; then
+    # On the CPU, and so beside the tests.
+    "$PYTHON" -m benchmarks.workload "$work" --shape "$shape" >"$results/workload.log" 2>&1 &
+    workload=$!
+fi
+
+failed=0
+for stage in "${stages[@]}"; do
+    # Time that a stage leaves unused goes to the later ones.
+    seconds=$(((${SUITE_SECONDS:-530} - SECONDS) * weights[$stage] / weight_left))
+    ((seconds > 0)) || seconds=1
+    ((weight_left -= weights[$stage]))
+    started=$SECONDS
+    run_stage >"$results/$stage.log" 2>&1
+    status=$?
+    case $status in
+        0) outcome=passed ;;
+        124) outcome="ran out of time" ;;
+        *) outcome="failed with status $status" ;;
+    esac
+    ((status == 0)) || failed=1
+    tail -n 15 "$results/$stage.log"
+    echo "== $stage $outcome after $((SECONDS - started)) s of $seconds" | tee -a "$results/stages.txt"
+done
+exit $failed

@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# All of OPT-6.7b, on this machine's GPUs.
+# Arguments: [output folder] [ZeRO stage] [flags of main.py]. launcher.sh lists the variables.
+source "$(dirname "${BASH_SOURCE[0]}")/../../launcher.sh"
+
+model=facebook/opt-6.7b
+zero_stage=3
+flags=(
+    --per_device_train_batch_size 6 --learning_rate 9.65e-6 --num_train_epochs 16
+    --gradient_checkpointing
+)
+launch all_gpus "$@"
