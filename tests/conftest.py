@@ -4,6 +4,8 @@ import os
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+# The models are tiny, and idle threads spin, which slows everything else on a busy machine.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
 import torch

@@ -1,7 +1,7 @@
 """Whole runs on the real DeepSpeed engine end with the weights of a plain loop, whatever the layout."""
 
 import json
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -34,6 +34,9 @@ LAYOUTS = [
     ("bloom", "full", f"--zero_stage 2 {SMALL}"),
     ("bloom", "adapters", f"--zero_stage 3 {CHECKPOINTED}"),
 ]
+# Of each weight's update, and of the losses. Adam makes the sign of every gradient count in full, so
+# 16-bit rounding shows far more in the first.
+BOUNDS = {"fp32": (1e-3, 1e-5), "fp16": (0.12, 3e-4), "bf16": (0.3, 3e-3)}
 each_layout = pytest.mark.parametrize(
     "layout", LAYOUTS, ids=lambda layout: " ".join(layout).replace("--", "")
 )
@@ -70,7 +73,8 @@ def assert_matches_plain_loop(model_folder, data_folder, flags_for, tmp_path_fac
         final_loss = reference.mean_loss(model, held_out).item()
         return (model if kind == "full" else model.merge_and_unload()).state_dict(), losses, final_loss
 
-    def check(layout, output, weights_within=1e-3, losses_within=1e-5):
+    def check(layout, output, dtype="fp32"):
+        weights_within, losses_within = BOUNDS[dtype]
         want, losses, final_loss = plain_loop(*layout[:2])
         start, got = reference.load(model_folder(layout[0])).state_dict(), reference.load(output).state_dict()
         for name in want:
@@ -134,17 +138,17 @@ def test_sixteen_bits(layout, dtype, where, flags_for, assert_matches_plain_loop
         "--save_dtype",
         "fp32",
     )
-    # Adam makes every gradient's sign count in full, so rounding shows far more in weights than in losses.
-    bounds = {"fp16": (0.12, 3e-4), "bf16": (0.3, 3e-3)}[dtype]
-    assert_matches_plain_loop(layout, tmp_path, *bounds)
+    assert_matches_plain_loop(layout, tmp_path, dtype)
 
 
-@pytest.mark.parametrize("dtype", [pytest.param("fp32", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("dtype", ["fp32", pytest.param("bf16", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize(
     "layout", [("opt", "lora", "--compile"), ("llama", "adapters", f"--compile {CHECKPOINTED}")]
 )
-def test_compiled_blocks(layout, dtype, flags_for, assert_matches_plain_loop, tmp_path):
-    assert train_here(*flags_for(layout, tmp_path), "--per_device_train_batch_size", 4, "--dtype", dtype)[
-        "compiled"
-    ]
-    assert_matches_plain_loop(layout, tmp_path)
+def test_compiled_blocks(layout, dtype, flags_for, assert_matches_plain_loop, tmp_path, monkeypatch):
+    if dtype == "fp32":
+        # Traced in full, but with no code generated, which takes a CPU minutes.
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    more = ["--per_device_train_batch_size", 4, "--dtype", dtype, "--save_dtype", "fp32"]
+    assert train_here(*flags_for(layout, tmp_path), *more)["compiled"]
+    assert_matches_plain_loop(layout, tmp_path, dtype)

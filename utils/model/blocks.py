@@ -39,11 +39,10 @@ class BlockRunner:
             nonlocal compiled
             if not torch.is_grad_enabled():
                 return plain(*arguments, **keywords)
-            if self.compiled:
-                # The blocks share their code, so they share one compilation.
-                compiled = compiled or torch.compile(plain)
-                torch._dynamo.maybe_mark_dynamic(arguments[0], 1)
-            forward = compiled if self.compiled and compiled else plain
+            forward = plain
+            # The blocks share one compilation. A first block whose input is frozen would need its own.
+            if self.compiled and arguments and arguments[0].requires_grad:
+                forward = compiled = compiled or torch.compile(plain, dynamic=True)
             if index < self.recomputed:
                 return checkpoint(forward, *arguments, use_reentrant=False, **keywords)
             return forward(*arguments, **keywords)

@@ -22,6 +22,10 @@ def _linear(self: Any, x: Tensor) -> Tensor:
     return fused_linear(x, self.weight, self.bias, in_by_out=not isinstance(self, nn.Linear), layer=self)
 
 
+def _eager_on_cpu(x: Tensor) -> bool:
+    return x.is_cpu and not torch.compiler.is_compiling()
+
+
 class _CpuLayerNorm(torch.autograd.Function):
     """Torch's CPU kernel sums the parameters' gradients in 16 bits, and so loses more with every token."""
 
@@ -46,7 +50,7 @@ class _CpuLayerNorm(torch.autograd.Function):
 
 def _layer_norm(self: Any, x: Tensor) -> Tensor:
     dtype = compute_dtype(x)
-    on_narrow_cpu = x.is_cpu and dtype != torch.float32 and self.weight is not None
+    on_narrow_cpu = _eager_on_cpu(x) and dtype != torch.float32 and self.weight is not None
     wide = torch.float32 if on_narrow_cpu else dtype
     weight, bias = (None if tensor is None else tensor.to(wide) for tensor in (self.weight, self.bias))
     with torch.autocast(x.device.type, enabled=False):
@@ -84,7 +88,7 @@ def _rms_norm(self: Any, x: Tensor) -> Tensor:
     dtype = compute_dtype(x)
     weight = self.weight.float() + self.weight_offset
     with torch.autocast(x.device.type, enabled=False):
-        if x.is_cpu:
+        if _eager_on_cpu(x):
             return _CpuRmsNorm.apply(x.to(dtype), weight, self.norm_eps)
         return F.rms_norm(x.to(dtype), weight.shape, weight.to(dtype), self.norm_eps)
 

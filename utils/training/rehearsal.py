@@ -62,13 +62,15 @@ def _compile(trainer: Trainer, examples: Examples) -> None:
     def gradient(compiled: bool) -> torch.Tensor:
         objective.blocks.compiled = compiled
         if objective.head is not None and objective.packed:
-            objective.head.softmax = torch.compile(softmax_loss) if compiled else softmax_loss
+            objective.head.softmax = torch.compile(softmax_loss, dynamic=True) if compiled else softmax_loss
         # The small parameters of a few blocks say enough, and bypass the engine's hooks.
         wanted = [p for p in trainer.parameters if p.numel() < 2**23][:64] or trainer.parameters[:1]
         parts = torch.autograd.grad(objective(batch), wanted, allow_unused=True, materialize_grads=True)
         return torch.cat([part.flatten() for part in parts])
 
-    objective.eval()  # no dropout, so that the two can be compared
+    # Dropout would make the two differ. Without it, stay in the mode for which training needs the code.
+    size = trainer.planning.size
+    objective.train(not (size.dropout or size.attention_dropout))
     expected = gradient(compiled=False)
     log.info("Compiling the blocks; --no-compile skips this.")
     try:
