@@ -58,7 +58,8 @@ def options(tmp_path_factory):
 
 
 def load_job(options, *flags):
-    return Job.load(parse_settings([*options.shared_flags(), *flags]))
+    job = Job.load(parse_settings([*options.shared_flags(), *flags]))
+    return replace(job, device=torch.device("cpu"))
 
 
 def test_chat_examples_average_205_tokens_in_every_step(options):
@@ -74,7 +75,7 @@ def test_operations_per_token_are_those_that_torch_counts(options, train):
     job = load_job(replace(options, train=train, lora_dim=32))
     model = load_for_autocast(job, "eager")
     model.enable_input_require_grads()  # the formula does not single out the first block
-    tokens = torch.tensor(job.train.tokens[None, :20], dtype=torch.long, device=job.device)
+    tokens = torch.tensor(job.train.tokens[None, :20], dtype=torch.long)
     with FlopCounterMode(display=False) as counter:
         model(input_ids=tokens, labels=tokens).loss.backward()
     # Eager attention also computes the masked half of the scores, which is about 2% here.
@@ -86,10 +87,7 @@ def test_trl_and_the_plain_loop_reach_the_same_loss(options, tmp_path):
     from benchmarks.peers import plain, trl_trainer
 
     def outcome(name, train, *arguments):
-        train(
-            replace(load_job(options, f"--output_dir={tmp_path / name}"), device=torch.device("cpu")),
-            *arguments,
-        )
+        train(load_job(options, f"--output_dir={tmp_path / name}"), *arguments)
         summary = json.loads((tmp_path / name / "summary.json").read_text())
         return [summary["trainable_parameters"], *(each["loss"] for each in summary["evaluations"])]
 

@@ -1,7 +1,8 @@
-"""The recipes and their launcher, run on a stand-in interpreter that records how main.py was called."""
+"""The recipes and their launcher, mostly on a stand-in interpreter that records how main.py was called."""
 
 import base64
 import json
+import math
 import os
 import pty
 import shutil
@@ -273,3 +274,16 @@ def test_the_checkouts_environment_serves_unless_another_is_active(tmp_path, var
     install_stand_in(tmp_path / "checkout/.venv/bin/python")
     run(scripts / ONE_GPU, PYTHON="", PATH=f"{tmp_path / 'bin'}:{os.environ['PATH']}", **variables)
     assert recorded("interpreter") == str(tmp_path / interpreter)
+
+
+@pytest.mark.parametrize(("recipe", "examples_per_step"), [(ONE_GPU, 8), (ALL_GPUS, 2)])
+def test_a_recipe_trains_and_saves_a_model(recipe, examples_per_step, opt_folder, data_folder):
+    on_cpu = {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": "", "RANKS": "2", "OMP_NUM_THREADS": "1"}
+    flags = ["--max_seq_len", "64", "--per_device_train_batch_size", "1", "--num_train_epochs", "1"]
+    result = run(recipe, "my run", *flags, MODEL=f"{opt_folder}/", DATA=f"{data_folder}/", **on_cpu)
+    assert result.returncode == 0, result.stdout
+    summary = json.loads(recorded("my run/summary.json"))
+    assert summary["optimizer_steps"] == math.ceil(summary["train_examples"] / examples_per_step)
+    assert recorded("my run/training.log").count("ppl: ") == 2
+    assert Path("my run/model.safetensors").exists()
+    assert list(Path("my run").rglob("events.out.tfevents.*"))

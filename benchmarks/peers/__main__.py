@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from benchmarks.peers.job import Job
 from benchmarks.peers.trl_setting import TrlSetting
 from utils.errors import UserError
+from utils.machine.ranks import Ranks
 from utils.settings import parse_settings
 
 
@@ -23,8 +24,10 @@ def run_peer(arguments: Sequence[str]) -> None:
     # Each peer imports only its own libraries, since start-up is part of its time.
     if own.peer == "padded":
         from benchmarks.peers import padded
+        from utils.training.distributed import join_team
 
-        padded.train(job, own.padded_batch)
+        with join_team(Ranks(), job.device):
+            padded.train(job, own.padded_batch)
     elif own.peer == "trl":
         from benchmarks.peers import trl_trainer
 

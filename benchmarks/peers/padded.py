@@ -1,8 +1,7 @@
 """DeepSpeed-Chat's method: every example padded to the limit, plain LoRA, the model's own loss."""
 
-import os
+from typing import Any
 
-import deepspeed
 import numpy as np
 import torch
 from torch import nn
@@ -17,6 +16,7 @@ from benchmarks.peers.model import (
 )
 from benchmarks.peers.record import Recorder
 from utils.data.examples import Examples
+from utils.training.engine import import_deepspeed
 
 
 class PlainLora(nn.Module):
@@ -44,12 +44,8 @@ def add_adapters(job: Job, model: nn.Module) -> None:
         model.set_submodule(name, PlainLora(layer, right.to(layer.weight), outputs))
 
 
-def start_engine(job: Job, model: nn.Module, batch_size: int) -> deepspeed.DeepSpeedEngine:
+def start_engine(job: Job, model: nn.Module, batch_size: int) -> Any:
     """ZeRO stage 0 in DeepSpeed's 16-bit mode, which keeps fp32 master weights."""
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-    deepspeed.ops.__compatible_ops__.clear()  # or a CPU run compiles an extension that one rank never uses
-    backend = "nccl" if job.device.type == "cuda" else "gloo"
-    torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
     config = {
         "train_batch_size": job.settings.examples_per_step(1),
         "train_micro_batch_size_per_gpu": batch_size,
@@ -58,6 +54,7 @@ def start_engine(job: Job, model: nn.Module, batch_size: int) -> deepspeed.DeepS
         "fp16": {"enabled": job.dtype == torch.float16, "loss_scale_window": 100},
     }
     optimizer, schedule = make_optimizer(job, model)
+    deepspeed = import_deepspeed()
     engine = deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=schedule, config=config)[0]
     # In 16 bits DeepSpeed allocates the state by an empty step, which would upset Adam's bias correction.
     for state in optimizer.state.values():
@@ -104,4 +101,3 @@ def train(job: Job, largest_batch: int) -> None:
         recorder.end_step(step, skipped=engine.skipped_steps > recorder.skipped_steps)
     evaluate()
     recorder.finish()
-    torch.distributed.destroy_process_group()
