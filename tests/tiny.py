@@ -78,7 +78,10 @@ def make_tokenizer():
 
 def write_model(folder, architecture="opt", dtype=torch.float32, **changes):
     make_model(architecture, **changes).to(dtype).save_pretrained(folder)
-    make_tokenizer().save_pretrained(folder)
+    # transformers gives every Qwen2 model its own class of tokenizer, whatever the files say.
+    letters = {token: index for index, token in enumerate(["<|endoftext|>", *"wĠ0123456789"])}
+    tokenizer = tf.Qwen2Tokenizer(vocab=letters, merges=[]) if architecture == "qwen2" else make_tokenizer()
+    tokenizer.save_pretrained(folder)
     return folder
 
 

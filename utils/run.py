@@ -148,7 +148,7 @@ def fine_tune(job: Job, device: Device, ranks: Ranks) -> None:
         figures = _train_model(model, groups, job, steps, dtype, planning, config, team)
         allocator.release_freed_memory()
 
-        summary = {
+        summary: dict[str, Any] = {
             "train_examples": len(data.train),
             "eval_examples": len(data.eval),
             "trainable_parameters": job.size.trainable,

@@ -70,7 +70,7 @@ class Settings:
 
     data_path: tuple[str, ...] = _flag(
         "data",
-        "Hub names, folders or files (default: Dahoas/rm-static, unless other data is given)",
+        "files, folders or Hub sets as NAME[:CONFIG[:SPLIT]] (default: Dahoas/rm-static)",
         (),
         nargs="+",
     )
@@ -174,6 +174,13 @@ class Settings:
         "output", "auto is the narrowest dtype that keeps the update", "auto", choices=DTYPES
     )
     save_adapter_only: bool = _flag("output", "save the PEFT adapter and no merged model", False)
+    save_steps: int | None = _flag(
+        "output", "checkpoint every N steps (default: about every ten minutes)", type=COUNT, metavar="N"
+    )
+    eval_steps: int | None = _flag("output", "also evaluate every N steps", type=COUNT, metavar="N")
+    report_to: tuple[str, ...] = _flag(
+        "output", "accelerate's trackers, such as wandb or mlflow", (), nargs="+"
+    )
     enable_tensorboard: bool = _flag("output", "write TensorBoard curves", False)
     tensorboard_path: Path = _flag("output", "their folder", Path("step1_tensorboard"), type=Path)
     print_loss: bool = _flag("output", "print a line for every step", False)

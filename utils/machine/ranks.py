@@ -13,14 +13,13 @@ class Ranks:
 
     @classmethod
     def from_environment(cls) -> "Ranks":
-        count = os.environ.get("WORLD_SIZE", "1")
-        # torchrun says LOCAL_WORLD_SIZE; deepspeed says LOCAL_SIZE.
-        local_count = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or count
+        # torchrun says LOCAL_WORLD_SIZE and deepspeed LOCAL_SIZE. Without either, assume the fewest possible.
+        local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+        local_count = int(
+            os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or local_rank + 1
+        )
         return cls(
-            int(os.environ.get("RANK", "0")),
-            int(count),
-            int(os.environ.get("LOCAL_RANK", "0")),
-            int(local_count),
+            int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1")), local_rank, local_count
         )
 
     @property

@@ -83,9 +83,15 @@ def _one_example(query: Tensor, key: Tensor, value: Tensor, options: Options) ->
     if options.softcap or (query.is_cpu and (products_win or options.dropout)):
         return _by_products(query, key, value, options)
     mask = _mask(0, length, options.window, query) if options.window and options.window < length else None
-    heads_first = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+    query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
     output = F.scaled_dot_product_attention(
-        *heads_first, attn_mask=mask, dropout_p=options.dropout, is_causal=mask is None, scale=options.scale
+        query,
+        key,
+        value,
+        attn_mask=mask,
+        dropout_p=options.dropout,
+        is_causal=mask is None,
+        scale=options.scale,
     )
     return output[0].transpose(0, 1)
 

@@ -72,7 +72,7 @@ def _head_fault(objective: Objective, run: Run, batch: MicroBatch) -> str | None
 
 
 def _packing_fault(objective: Objective, run: Run, probe: Examples, longest: int) -> str | None:
-    head = objective.head if objective.chunked else objective.model.get_output_embeddings()
+    head: Any = objective.head if objective.chunked else objective.model.get_output_embeddings()
 
     def hidden(chosen: list[int]) -> Tensor:
         batch = collate(probe, chosen, objective.packed)

@@ -135,6 +135,6 @@ def use_fast_layers(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if forward := _replacement(module):
             module.forward = MethodType(forward, module)
-            module.layer_name = name  # type: ignore[assignment]
+            module.layer_name = name
         elif isinstance(module, nn.Embedding):
             module.register_forward_hook(_narrow_output)

@@ -50,7 +50,7 @@ def _shards(model: nn.Module, dtype: torch.dtype, keep: bool) -> Iterator[dict[s
 @torch.no_grad()
 def save_merged(model: Any, dtype: torch.dtype, folder: Path | None) -> None:
     """Every rank calls this, for ZeRO-3's sake; all but one give no folder."""
-    parts = []
+    parts: list[Path] = []
     for shard in _shards(model, dtype, keep=folder is not None):
         if folder:
             scratch = folder / "shard"

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 _GROW_AFTER_STEPS = 1000
+FIRST = 2.0**16
 _LARGEST = 2.0**24
 
 
@@ -13,7 +14,7 @@ class LossScale:
 
     def __init__(self, parameters: Iterable[nn.Parameter], enabled: bool) -> None:
         self.enabled = enabled
-        self.value = 2.0**16 if enabled else 1.0
+        self.value = FIRST if enabled else 1.0
         self._good_steps = 0
         for parameter in parameters if enabled else ():
             parameter.register_hook(self._unscale)
