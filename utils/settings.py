@@ -3,10 +3,11 @@
 import argparse
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any, NoReturn
 
+from utils.adapter_config import with_adapter_settings
 from utils.errors import UserError
 
 SCHEDULES = ("cosine", "linear", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup")
@@ -50,6 +51,8 @@ def _flag(group: str, help: str, default: Any = None, **options: Any) -> Any:
 COUNT = _number(int, 1)
 WHOLE = _number(int, 0)
 NOT_NEGATIVE = _number(float, 0)
+POSITIVE = _number(float, 0, exclusive=True)
+RATE = _number(float, 0, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,9 +63,7 @@ class Settings:
     dtype: str = _flag(
         "model", "auto is bf16 where it runs natively, else fp16 on a GPU, else fp32", "auto", choices=DTYPES
     )
-    dropout: float | None = _flag(
-        "model", "replaces every dropout rate of the model", type=_number(float, 0, 1)
-    )
+    dropout: float | None = _flag("model", "replaces every dropout rate of the model", type=RATE)
     add_eot_token: bool = _flag("model", "end each example with --eot_token, adding it if it is new", False)
     eot_token: str = _flag("model", "the token of --add_eot_token", "<|endoftext|>")
     trust_remote_code: bool = _flag("model", "allow the model's own Python code to run", False)
@@ -142,6 +143,15 @@ class Settings:
     lora_learning_rate: float | None = _flag(
         "LoRA", "the adapters' rate (default: 5e-4, or --learning_rate if only they train)", type=NOT_NEGATIVE
     )
+    lora_alpha: float = _flag("LoRA", "the adapters' product is scaled by alpha / rank", 1.0, type=POSITIVE)
+    use_rslora: bool = _flag("LoRA", "scale by alpha / sqrt(rank) instead", False)
+    lora_dropout: float = _flag("LoRA", "dropout on the adapters' input", 0.0, type=RATE)
+    init_adapter: Path | None = _flag(
+        "LoRA", "go on from this PEFT adapter, with its rank, scaling and layers", type=Path, metavar="DIR"
+    )
+    load_in_4bit: bool = _flag(
+        "LoRA", "QLoRA: keep the frozen linear layers in NF4; needs bitsandbytes", False
+    )
 
     gradient_checkpointing: bool = _flag(
         "memory", "recompute every block (default: as few as will fit)", False
@@ -149,9 +159,7 @@ class Settings:
     max_tokens_per_micro_batch: int | None = _flag(
         "memory", "the token budget (default: planned)", type=COUNT
     )
-    memory_limit_gb: float | None = _flag(
-        "memory", "use at most this many GiB per rank", type=_number(float, 0, exclusive=True)
-    )
+    memory_limit_gb: float | None = _flag("memory", "use at most this many GiB per rank", type=POSITIVE)
 
     zero_stage: int = _flag("engine", "the ZeRO stage", 0, type=int, choices=(0, 1, 2, 3))
     offload: bool = _flag(
@@ -192,6 +200,10 @@ class Settings:
         lora_flags = {
             "--only_optimize_lora": self.only_optimize_lora,
             "--save_adapter_only": self.save_adapter_only,
+            "--lora_alpha": self.lora_alpha != 1,
+            "--use_rslora": self.use_rslora,
+            "--lora_dropout": self.lora_dropout,
+            "--load_in_4bit": self.load_in_4bit,
         }
         for name, given in lora_flags.items():
             if given and not self.lora_dim:
@@ -209,15 +221,22 @@ class Settings:
         return self.per_device_train_batch_size * self.gradient_accumulation_steps * ranks
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(message, "--help lists the flags.")
 
 
-def parse_settings(arguments: Sequence[str] | None = None) -> Settings:
-    parser = _Parser(
+def make_parser() -> Parser:
+    parser = Parser(
         usage="%(prog)s --model_name_or_path MODEL [flags]",
         description="Supervised fine-tuning of a causal language model, with LoRA, on DeepSpeed.",
+        argument_default=argparse.SUPPRESS,
+    )
+    parser.add_argument(
+        "--config",
+        type=Path,
+        metavar="FILE",
+        help="a YAML file of settings with these names; flags override it, and --no-NAME turns a switch off",
     )
     groups: dict[str, Any] = {}
     for flag in fields(Settings):
@@ -225,11 +244,27 @@ def parse_settings(arguments: Sequence[str] | None = None) -> Settings:
         title = options.pop("group")
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
-        if flag.default is MISSING:
-            options["required"] = True
-        elif flag.default is not None and flag.default is not False and flag.default != ():
-            options["help"] += f" (default: {flag.default})"
-        groups[title].add_argument(f"--{flag.name}", default=argparse.SUPPRESS, **options)
+        groups[title].add_argument(f"--{flag.name}", **options | {"help": describe(flag)})
+        if flag.default is False:
+            parser.add_argument(
+                f"--no-{flag.name}", dest=flag.name, action="store_false", help=argparse.SUPPRESS
+            )
+    return parser
+
+
+def describe(flag: Field[Any]) -> str:
+    has_default = flag.default is not False and flag.default not in (MISSING, None, ())
+    return flag.metadata["help"] + (f" (default: {flag.default})" if has_default else "")
+
+
+def parse_settings(arguments: Sequence[str] | None = None) -> Settings:
+    parser = make_parser()
     given = vars(parser.parse_args(arguments))
     values: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in given.items()}
-    return Settings(**values)
+    if "config" in values:
+        from utils.settings_file import read_settings
+
+        values = read_settings(values.pop("config")) | values
+    if "model_name_or_path" not in values:
+        parser.error("--model_name_or_path is required, as a flag or in --config")
+    return Settings(**with_adapter_settings(values) if "init_adapter" in values else values)

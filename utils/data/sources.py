@@ -68,6 +68,16 @@ def _parse(name: str) -> tuple[str, str | None, str | None]:
     return path, config or None, split or None
 
 
+def from_any_folder(name: str) -> str:
+    """A name for the same source that does not depend on the working folder."""
+    path = _parse(name)[0]
+    if not (name == LOCAL_JSON or Path(path).expanduser().exists()):
+        return name
+    absolute = str(Path(path).expanduser().absolute()) + name[len(path) :]
+    # The working folder's own name must not turn the source into a named set.
+    return absolute if find_named_set(absolute) is find_named_set(name) else absolute.replace("/", "/./")
+
+
 def _splits(name: str, config: str | None, named: NamedSet | None, cache_folder: Path) -> Splits:
     path = Path(name).expanduser()
     if name and path.is_dir():
@@ -77,8 +87,9 @@ def _splits(name: str, config: str | None, named: NamedSet | None, cache_folder:
         return folder_splits(path, config)
     if path.is_file():
         return {"train": [path]}
-    if name == LOCAL_JSON:
-        splits = {split: [Path("data", f"{split}.json").resolve()] for split in ("train", "eval")}
+    if name.endswith(LOCAL_JSON):
+        folder = Path(name.removesuffix(LOCAL_JSON), "data")
+        splits = {split: [(folder / f"{split}.json").resolve()] for split in ("train", "eval")}
         if not splits["train"][0].is_file():
             raise UserError(
                 f"{name} means {splits['train'][0]}, which does not exist.", "Give the file's path."

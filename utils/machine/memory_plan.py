@@ -39,6 +39,7 @@ class ModelSize:
     vocabulary: int
     head_parameters: int
     head_trains: bool
+    frozen_in_4bit: int = 0  # of `frozen`
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,12 @@ def chunk_tokens(size: ModelSize, device: str, tokens: int) -> int:
 
 def _state_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> tuple[int, int]:
     """Weights, gradients and optimizer state: on the device, and offloaded to the host."""
-    frozen, fp32 = size.frozen * work.value_bytes, size.trainable * 4
+    # A 4-bit weight has an fp32 scale for every 64 elements, and one matrix at a time is unpacked.
+    packed = (
+        size.frozen_in_4bit * 9 // 16
+        + min(size.frozen_in_4bit, 2 * size.hidden * size.inner) * work.value_bytes
+    )
+    frozen, fp32 = (size.frozen - size.frozen_in_4bit) * work.value_bytes + packed, size.trainable * 4
     shard = fp32 // work.ranks
     bucket = 4 * min(size.trainable, max(BUCKET_ELEMENTS, size.largest_parameter * size.head_trains))
     if plan.zero_stage == 0:
