@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
@@ -70,90 +70,130 @@ def wide_product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     return (a @ b).to(dtype)
 
 
-def _two_products(
-    thin_a: Tensor, thin_b: Tensor, scale: float, bias: Tensor | None, a: Tensor, b: Tensor
+def _add_products(
+    thin_a: Tensor, thin_b: Tensor, scale: float, bias: Tensor | None, a: list[Tensor], b: list[Tensor]
 ) -> Tensor:
-    """scale * (thin_a @ thin_b + bias) + a @ b, in a single buffer.
+    """scale * (thin_a @ thin_b + bias) + the sum of a[i] @ b[i], in a single buffer.
 
-    The thin product is bound by memory, so it goes first and only writes. The wide one is bound by
-    arithmetic, which hides its reading of the buffer.
+    The thin product is bound by memory, so it goes first and only writes. The wide ones are bound by
+    arithmetic, which hides their reading of the buffer.
     """
     out = thin_a @ thin_b if bias is None else torch.addmm(bias, thin_a, thin_b)
-    return out.addmm_(a, b, beta=scale)
+    for index, pair in enumerate(zip(a, b, strict=True)):
+        out.addmm_(*pair, beta=1 if index else scale)
+    return out
 
 
 # torch.compile would undo the accumulation in place, so it sees this as one opaque operation.
-_two_products_op = torch.library.custom_op("step1_lora::two_products", _two_products, mutates_args=())
-_two_products_op.register_fake(lambda thin_a, thin_b, scale, bias, a, b: a.new_empty(a.shape[0], b.shape[1]))
+_add_products_op = torch.library.custom_op("step1_lora::add_products", _add_products, mutates_args=())
+_add_products_op.register_fake(lambda thin_a, thin_b, *_: thin_a.new_empty(thin_a.shape[0], thin_b.shape[1]))
 
 
-class _FusedLinear(torch.autograd.Function):
-    """x @ W + bias + scaling * (dropped or x) @ right @ left, on rows. The adapter is optional."""
+def _products() -> Callable[..., Tensor]:
+    return _add_products_op if torch.compiler.is_compiling() else _add_products
 
+
+def _matrix(weight: Tensor, dtype: torch.dtype, in_by_out: bool) -> Tensor:
+    return operand(weight, dtype) if in_by_out else operand(weight, dtype).T
+
+
+def _side_by_side(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(tensors), dim=1) if len(tensors) > 1 else tensors[0]
+
+
+def _weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, in_by_out: bool) -> Tensor:
+    return wide_product(x.T, grad, weight.dtype) if in_by_out else wide_product(grad.T, x, weight.dtype)
+
+
+def _bias_gradient(grad: Tensor, bias: Tensor) -> Tensor:
+    # The CPU kernel also adds in fp32, but would first copy `grad` if asked to return it.
+    return grad.sum(0, dtype=bias.dtype) if grad.is_cuda else grad.sum(0).to(bias.dtype)
+
+
+# Both functions keep parameters as attributes, not as saved tensors: ZeRO-3 empties them after the
+# forward pass and fills them again for the backward pass, and a saved 16-bit copy would stay meanwhile.
+
+
+class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        dropped: Tensor | None,
-        weight: Tensor,
-        bias: Tensor | None,
-        right: Tensor | None,
-        left: Tensor | None,
-        scaling: float,
-        in_by_out: bool,
-    ) -> Tensor:
-        dtype = x.dtype
-        # Not saved as tensors: ZeRO-3 empties parameters after the forward pass and fills them again for
-        # the backward pass, and a saved 16-bit copy of each would stay in memory meanwhile.
-        ctx.parameters, ctx.scaling, ctx.in_by_out = (weight, bias, right, left), scaling, in_by_out
-        matrix = operand(weight, dtype) if in_by_out else operand(weight, dtype).T
-        shift = None if bias is None else operand(bias, dtype)
-        if right is None or left is None:
-            ctx.save_for_backward(x if weight.requires_grad else None, None, None)
-            return x @ matrix if shift is None else torch.addmm(shift, x, matrix)
-        branch = x if dropped is None else dropped
-        hidden = (branch @ operand(right, dtype)).mul_(scaling)
-        ctx.save_for_backward(
-            x if weight.requires_grad else None,
-            branch if right.requires_grad else None,
-            hidden if left.requires_grad else None,
-        )
-        ctx.shared_input = dropped is None
-        products = _two_products_op if torch.compiler.is_compiling() else _two_products
-        return products(hidden, operand(left, dtype), 1.0, shift, x, matrix)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, in_by_out: bool) -> Tensor:
+        ctx.weight, ctx.bias, ctx.in_by_out = weight, bias, in_by_out
+        ctx.save_for_backward(x if weight.requires_grad else None)
+        matrix = _matrix(weight, x.dtype, in_by_out)
+        return x @ matrix if bias is None else torch.addmm(operand(bias, x.dtype), x, matrix)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, branch, hidden = ctx.saved_tensors
-        weight, bias, right, left = ctx.parameters
-        needs_x, needs_dropped, needs_weight, needs_bias, needs_right, needs_left = ctx.needs_input_grad[:6]
-        dtype = grad.dtype
-        grad = operand(grad, dtype)
-        d_x = d_dropped = d_weight = d_bias = d_right = d_left = None
+        (x,), (needs_x, needs_weight, needs_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
+        grad = operand(grad, grad.dtype)
         with torch.autocast(grad.device.type, enabled=False):
-            if right is not None:
-                # Scaled last, since fp16 would lose a small gradient that was scaled first.
-                d_hidden = grad @ operand(left, dtype).T
-                if needs_right:
-                    d_right = wide_product(branch.T, d_hidden, right.dtype).mul_(ctx.scaling)
-                if needs_left:
-                    d_left = wide_product(hidden.T, grad, left.dtype)
-                if needs_dropped:
-                    d_dropped = (d_hidden @ operand(right, dtype).T).mul_(ctx.scaling)
-            if needs_x:
-                matrix = operand(weight, dtype).T if ctx.in_by_out else operand(weight, dtype)
-                if right is not None and ctx.shared_input:
-                    products = _two_products_op if torch.compiler.is_compiling() else _two_products
-                    d_x = products(d_hidden, operand(right, dtype).T, ctx.scaling, None, grad, matrix)
+            return (
+                grad @ _matrix(ctx.weight, grad.dtype, ctx.in_by_out).T if needs_x else None,
+                _weight_gradient(x, grad, ctx.weight, ctx.in_by_out) if needs_weight else None,
+                _bias_gradient(grad, ctx.bias) if needs_bias else None,
+                None,
+            )
+
+
+class _AdaptedLinears(torch.autograd.Function):
+    """x @ weight + bias + scaling * (dropped or x) @ right @ left, for one or more layers that share x.
+
+    `parameters` holds weight, bias, right and left for each layer in turn.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, dropped: Tensor | None, scaling: float, in_by_out: bool, *parameters: Any
+    ) -> tuple[Tensor, ...]:
+        ctx.parameters, ctx.scaling, ctx.in_by_out = parameters, scaling, in_by_out
+        weights, biases, rights, lefts = (parameters[first::4] for first in range(4))
+        dtype, branch = x.dtype, x if dropped is None else dropped
+        hidden = branch @ operand(_side_by_side(rights), dtype) * scaling
+        ctx.save_for_backward(x if any(weight.requires_grad for weight in weights) else None, branch, hidden)
+        ctx.shared_input = dropped is None
+        outputs = []
+        for part, weight, bias, left in zip(hidden.chunk(len(lefts), 1), weights, biases, lefts, strict=True):
+            shift = None if bias is None else operand(bias, dtype)
+            matrix = _matrix(weight, dtype, in_by_out)
+            outputs.append(_products()(part, operand(left, dtype), 1.0, shift, [x], [matrix]))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
+        x, branch, hidden = ctx.saved_tensors
+        weights, biases, rights, lefts = (ctx.parameters[first::4] for first in range(4))
+        dtype, count, needs = hidden.dtype, len(given), ctx.needs_input_grad
+        grads = [operand(grad, dtype) for grad in given]
+        d_x = d_dropped = None
+        d_parameters: list[Tensor | None] = []
+        with torch.autocast(hidden.device.type, enabled=False):
+            # Scaled last, since fp16 would lose a small gradient that was scaled first.
+            d_hidden = _side_by_side(
+                [g @ operand(left, dtype).T for g, left in zip(grads, lefts, strict=True)]
+            )
+            d_rights = (wide_product(branch.T, d_hidden, rights[0].dtype) * ctx.scaling).chunk(count, 1)
+            for index, (grad, part) in enumerate(zip(grads, hidden.chunk(count, 1), strict=True)):
+                needs_weight, needs_bias = needs[4 + 4 * index], needs[5 + 4 * index]
+                # Columns of ones make this product sum the bias's gradient too, in the same pass.
+                extended = (
+                    nn.functional.pad(part, (0, _ALIGNMENT_BYTES // 2), value=1) if needs_bias else part
+                )
+                d_left = wide_product(extended.T, grad, lefts[index].dtype)
+                d_parameters += [
+                    _weight_gradient(x, grad, weights[index], ctx.in_by_out) if needs_weight else None,
+                    d_left[-1].to(biases[index].dtype) if needs_bias else None,
+                    d_rights[index],
+                    d_left[: part.shape[1]],
+                ]
+            if needs[0] or needs[1]:
+                right = operand(_side_by_side(rights), dtype).T
+                matrices = [_matrix(weight, dtype, ctx.in_by_out).T for weight in weights]
+                if ctx.shared_input:
+                    d_x = _products()(d_hidden, right, ctx.scaling, None, grads, matrices)
                 else:
-                    d_x = grad @ matrix
-            if needs_weight:
-                first, second = (x, grad) if ctx.in_by_out else (grad, x)
-                d_weight = wide_product(first.T, second, weight.dtype)
-            if needs_bias:
-                # The CPU kernel also adds in fp32, but would first copy `grad` if asked to return it.
-                d_bias = grad.sum(0, dtype=bias.dtype) if grad.is_cuda else grad.sum(0).to(bias.dtype)
-        return d_x, d_dropped, d_weight, d_bias, d_right, d_left, None, None
+                    d_dropped = d_hidden @ right * ctx.scaling
+                    d_x = _products()(grads[0], matrices[0], 1.0, None, grads[1:], matrices[1:])
+        return d_x, d_dropped, None, None, *d_parameters
 
 
 def _find_fault(
@@ -178,31 +218,36 @@ def _find_fault(
     return None
 
 
-def fused_linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    right: Tensor | None = None,
-    left: Tensor | None = None,
-    *,
-    scaling: float = 1.0,
-    dropout: float = 0.0,
-    in_by_out: bool = False,
-    layer: object = "linear",
-) -> Tensor:
-    """A linear layer with an optional adapter, computed in autocast's dtype, or else the weight's.
-
-    The input is converted to that dtype and moved to the weight's device. `layer` is named in errors.
-    """
+def _checked_rows(layer: Any, x: Tensor, parameters: Sequence[Any], in_by_out: bool) -> Tensor:
+    """The input as rows, on the weight's device, in autocast's dtype or else the weight's."""
+    weight, bias, right, left = parameters
     if fault := _find_fault(x, weight, bias, right, left, in_by_out):
         tensors = {"input": x, "weight": weight, "bias": bias, "right": right, "left": left}
         listed = [f"{k} {list(t.shape)} {t.dtype} on {t.device}" for k, t in tensors.items() if t is not None]
         raise OperandError(f"Layer {getattr(layer, 'layer_name', layer)}: {fault}. Got {'; '.join(listed)}.")
-    dtype = compute_dtype(weight)
-    rows = operand(x.to(weight.device), dtype).view(-1, x.shape[-1])
-    dropped = nn.functional.dropout(rows, dropout) if dropout and right is not None else None
-    out = _FusedLinear.apply(rows, dropped, weight, bias, right, left, scaling, in_by_out)
+    return operand(x.to(weight.device), compute_dtype(weight)).view(-1, x.shape[-1])
+
+
+def plain_linear(layer: Any, x: Tensor, in_by_out: bool) -> Tensor:
+    """The layer's weight and bias alone, with the same checks and conversions as with an adapter."""
+    rows = _checked_rows(layer, x, (layer.weight, layer.bias, None, None), in_by_out)
+    out = _Linear.apply(rows, layer.weight, layer.bias, in_by_out)
     return out.view(*x.shape[:-1], out.shape[-1])
+
+
+def adapted_linears(layers: Sequence["LinearLayer_LoRA"], x: Tensor) -> list[Tensor]:
+    """Each layer's output for one input, which they read, and whose gradient they write, together.
+
+    The layers must agree in rank, scaling, dropout and layout.
+    """
+    first, parameters = layers[0], []
+    for layer in layers:
+        own = [layer.weight, layer.bias, layer.lora_right_weight, layer.lora_left_weight]
+        rows = _checked_rows(layer, x, own, layer.in_by_out)
+        parameters += own
+    dropped = nn.functional.dropout(rows, rate) if (rate := first.lora_dropout.p * first.training) else None
+    outputs = _AdaptedLinears.apply(rows, dropped, first.lora_scaling, first.in_by_out, *parameters)
+    return [out.view(*x.shape[:-1], out.shape[-1]) for out in outputs]
 
 
 class LinearLayer_LoRA(nn.Module):
@@ -244,17 +289,9 @@ class LinearLayer_LoRA(nn.Module):
         return self._unfused_weight is not None
 
     def forward(self, input: Tensor) -> Tensor:
-        adapters = (None, None) if self.fuse_lora else (self.lora_right_weight, self.lora_left_weight)
-        return fused_linear(
-            input,
-            self.weight,
-            self.bias,
-            *adapters,
-            scaling=self.lora_scaling,
-            dropout=self.lora_dropout.p if self.training else 0.0,
-            in_by_out=self.in_by_out,
-            layer=self,
-        )
+        if self.fuse_lora:
+            return plain_linear(self, input, self.in_by_out)
+        return adapted_linears([self], input)[0]
 
     @torch.no_grad()
     def merged_weight(self, rows: slice = slice(None)) -> Tensor:

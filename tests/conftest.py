@@ -11,6 +11,8 @@ import pytest
 import torch
 
 from tests.tiny import write_data, write_model
+from utils.model.kernels import gate
+from utils.training import rehearsal
 
 
 def pytest_collection_modifyitems(items):
@@ -39,3 +41,9 @@ def data_folder(tmp_path_factory):
 def flags(opt_folder, data_folder, tmp_path):
     """The least that a run needs. Later flags override these."""
     return ["--model_name_or_path", opt_folder, "--data_path", data_folder, "--output_dir", tmp_path / "out"]
+
+
+@pytest.fixture(autouse=True)
+def triton_for_tiny_runs(monkeypatch):
+    monkeypatch.setattr(rehearsal, "_WORK_FOR_KERNELS", 0)
+    gate.allow_triton(True)

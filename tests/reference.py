@@ -1,4 +1,4 @@
-"""Plain PyTorch, transformers and PEFT: one unpadded example at a time, with none of the product's arithmetic."""
+"""Plain PyTorch, transformers and PEFT: one unpadded example at a time, and none of our arithmetic."""
 
 import math
 

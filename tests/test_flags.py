@@ -56,9 +56,21 @@ def test_help_and_mistakes_are_answered_without_torch(flag, code):
     ("architecture", "flags", "expected"),
     [
         ("opt", "", {"fc1.weight": 1e-5, "embed_tokens.weight": 1e-5}),
-        ("opt", "--lora_dim 4", {"fc1.lora_left_weight": 5e-4, "fc1.weight": None, "fc1.bias": 1e-3, "embed_tokens.weight": 1e-3}),
-        ("opt", "--lora_dim 4 --learning_rate 0.1", {"fc1.lora_left_weight": 5e-4, "final_layer_norm.weight": 0.1}),
-        ("opt", "--lora_dim 4 --learning_rate 0.1 --only_optimize_lora", {"fc1.lora_left_weight": 0.1, "fc1.bias": None}),
+        (
+            "opt",
+            "--lora_dim 4",
+            {"fc1.lora_left_weight": 5e-4, "fc1.weight": None, "fc1.bias": 1e-3, "embed_tokens.weight": 1e-3},
+        ),
+        (
+            "opt",
+            "--lora_dim 4 --learning_rate 0.1",
+            {"fc1.lora_left_weight": 5e-4, "final_layer_norm.weight": 0.1},
+        ),
+        (
+            "opt",
+            "--lora_dim 4 --learning_rate 0.1 --only_optimize_lora",
+            {"fc1.lora_left_weight": 0.1, "fc1.bias": None},
+        ),
         ("opt-350m", "--lora_dim 4", {"project_in.weight": None, "embed_positions.weight": 1e-3}),
         ("gpt2", "--lora_dim 4", {"c_attn.lora_right_weight": 5e-4, "wte.weight": None, "ln_f.weight": None}),
         ("llama", "--lora_dim 4 --no-only_optimize_lora", {"norm.weight": 1e-3, "lm_head.weight": None}),
@@ -68,7 +80,7 @@ def test_help_and_mistakes_are_answered_without_torch(flag, code):
             {"v_proj.lora_left_weight": 0.2, "k_proj.weight": None, "embed_tokens.weight": 1e-3},
         ),
     ],
-)  # fmt: skip
+)
 def test_what_trains_and_at_which_rate(architecture, flags, expected):
     model = make_model(architecture)
     groups = choose_trainable(model, settings_of(f"{flags} --weight_decay 0.3"), None)

@@ -12,6 +12,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from tests.tiny import PRECISIONS, error
 from utils.model import attention
 from utils.model.dropout import cpu_dropout
+from utils.model.kernels import gate
 from utils.model.layers import use_fast_layers
 from utils.model.loss import ChunkedHead, LogitTransform
 
@@ -77,6 +78,7 @@ def test_attention_dropout_drops_the_same_weights_forward_and_backward(device, d
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_a_recent_card_takes_a_variable_length_kernel(dtype):
     tensors = [torch.zeros(8, heads, 64, device="cuda", dtype=dtype) for heads in (4, 2, 2)]
+    gate.allow_triton(False)
     has_flash = dtype != torch.float32 and torch.cuda.get_device_capability() >= (8, 0)
     wanted = attention.flash if has_flash else attention.memory_efficient
     assert attention.choose_kernel(*tensors, attention.Options(1.0)) is wanted

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 import lora
 from tests.runs import ROOT, command
 from tests.tiny import PRECISIONS, error, make_model
+from utils.model.siblings import join_siblings
 
 
 def make_layer(inputs=24, outputs=40, rank=4, device="cpu", dtype=torch.float32, in_by_out=False, **options):
@@ -77,6 +78,24 @@ def test_an_empty_batch_gives_zero_gradients(device, dtype):
     assert not layer.lora_left_weight.grad.any() and not layer.lora_right_weight.grad.any()
 
 
+@pytest.mark.parametrize(("device", "dtype"), PRECISIONS)
+@pytest.mark.parametrize("other_input", [False, True])
+def test_siblings_computed_together_match_plain_torch(device, dtype, other_input):
+    class Projections(nn.Module):
+        def forward(self, x, run=lambda layer, x: layer(x)):
+            inputs = (x, x.flip(0) if other_input else x, x)
+            return torch.cat(
+                [run(layer, given) for layer, given in zip(self.children(), inputs, strict=True)], -1
+            )
+
+    module = Projections()
+    for name, outputs in {"q_proj": 48, "k_proj": 16, "v_proj": 19}.items():
+        module.add_module(name, make_layer(24, outputs, 4, device, dtype))
+        nn.init.normal_(getattr(module, name).lora_right_weight, std=outputs / 100)
+    join_siblings(module)
+    assert_matches(module, torch.randn(50, 24, device=device, dtype=dtype), dtype, lambda m, x: m(x, plain))
+
+
 def test_follows_autocast():
     layer = make_layer()
     with torch.autocast("cpu", torch.bfloat16):
@@ -137,7 +156,7 @@ def test_keeps_only_what_backward_needs_and_makes_one_full_size_tensor():
         layer(x)
     assert [tuple(tensor.shape) for tensor in saved] == [(100, 24), (100, 4)]
     assert saved[0].data_ptr() == x.data_ptr()
-    assert len({tensor.data_ptr() for tensor in made if tensor.numel() >= 100 * 40}) == 1
+    assert len({t.data_ptr() for t in made if torch.is_tensor(t) and t.numel() >= 100 * 40}) == 1
 
 
 def test_starts_as_deepspeed_chats_layer_does():

@@ -1,9 +1,8 @@
 """Causal attention over a packed row, in which each example sees only itself."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import AttentionInterface
 
-log = logging.getLogger(__name__)
+from utils.model.kernels.gate import agrees, triton_serves
 
 PACKED_ATTENTION = "step1_packed"
 # On a CPU, plain 16-bit products are more than twice as fast as the fused kernel. They keep the
@@ -137,6 +136,13 @@ def memory_efficient(query: Tensor, key: Tensor, value: Tensor, packing: Packing
     )[0][0]  # fmt: skip
 
 
+def short_tiles(query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: Options) -> Tensor:
+    """Our own kernel. Flash attention's tiles of 128 by 128 are mostly empty on short examples."""
+    from utils.model.kernels.attention import Attention
+
+    return Attention.apply(query, key, value, packing.boundaries, max(packing.lengths), options.scale)
+
+
 @cache
 def kernel_is_right(
     kernel: Kernel,
@@ -145,46 +151,32 @@ def kernel_is_right(
     dtype: torch.dtype,
     device: torch.device,
 ) -> bool:
-    """Whether this card runs the kernel, with the plain path's outputs and gradients."""
-    packing = Packing((37, 1, 70), torch.tensor([0, 37, 38, 108], dtype=torch.int32, device=device))
+    packing = Packing((37, 1, 138), torch.tensor([0, 37, 38, 176], dtype=torch.int32, device=device))
     options = Options(scale=shapes[0][-1] ** -0.5, window=16 if windowed else None)
-    generator = torch.Generator().manual_seed(0)
-    inputs = [torch.randn(108, *shape, generator=generator).to(dtype) for shape in shapes]
-
-    def results(function: Kernel, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-        query, key, value = (tensor.to(device, dtype, copy=True).requires_grad_() for tensor in inputs)
-        output = function(query, key, value, packing, options)
-        gradients = torch.autograd.grad(output.square().sum(), (query, key, value))
-        return [tensor.detach().float().cpu() for tensor in (output, *gradients)]
-
-    try:
-        # The hooks keep this apart from the bookkeeping of a checkpointed block around it.
-        with (
-            torch.enable_grad(),
-            torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda tensor: tensor),
-        ):
-            expected = results(example_by_example, torch.device("cpu"), torch.float32)
-            pairs = zip(results(kernel, device, dtype), expected, strict=True)
-        tolerance = max(4 * torch.finfo(dtype).eps, 1e-3)
-        if all((got - want).norm() <= tolerance * want.norm() for got, want in pairs):
-            return True
-        reason = "its results differ from the plain path's"
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        reason = str(error).splitlines()[0]
-    log.info("Not using the %s attention kernel: %s", kernel.__name__, reason)
-    return False
+    fast, plain = (
+        partial(function, packing=packing, options=options) for function in (kernel, example_by_example)
+    )
+    return agrees(
+        f"{kernel.__name__} attention", fast, plain, [(176, *shape) for shape in shapes], dtype, device
+    )
 
 
 def choose_kernel(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Kernel:
     if query.is_cuda and not options.softcap:
-        candidates: list[Kernel] = [flash] if query.dtype != torch.float32 else []
-        if not options.dropout and options.window is None:
-            candidates.append(memory_efficient)
+        is_plain, narrow = not options.dropout and options.window is None, query.dtype != torch.float32
+        # Ours is tuned for Hopper, and has been measured on nothing else.
+        on_hopper = torch.cuda.get_device_capability(query.device)[0] == 9
+        fits_ours = on_hopper and query.shape[-1] == value.shape[-1] in (16, 32, 64, 128)
+        candidates: dict[Kernel, bool] = {
+            short_tiles: is_plain and narrow and fits_ours and triton_serves(query),
+            flash: narrow,
+            memory_efficient: is_plain,
+        }
         shapes = tuple(tuple(tensor.shape[1:]) for tensor in (query, key, value))
-        for kernel in candidates:
-            if kernel_is_right(kernel, shapes, options.window is not None, query.dtype, query.device):
+        for kernel, suits in candidates.items():
+            if suits and kernel_is_right(
+                kernel, shapes, options.window is not None, query.dtype, query.device
+            ):
                 return kernel
     return example_by_example
 

@@ -13,13 +13,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lora import compute_dtype, fused_linear, is_conv1d
+from lora import compute_dtype, is_conv1d, plain_linear
+from utils.model.opt_block import use_scheduled_opt_blocks
+from utils.model.siblings import join_siblings
 
 _TANH_GELUS = ("NewGELUActivation", "FastGELUActivation", "BloomGelu")
 
 
 def _linear(self: Any, x: Tensor) -> Tensor:
-    return fused_linear(x, self.weight, self.bias, in_by_out=not isinstance(self, nn.Linear), layer=self)
+    return plain_linear(self, x, in_by_out=not isinstance(self, nn.Linear))
 
 
 def _eager_on_cpu(x: Tensor) -> bool:
@@ -138,3 +140,5 @@ def use_fast_layers(model: nn.Module) -> None:
             module.layer_name = name
         elif isinstance(module, nn.Embedding):
             module.register_forward_hook(_narrow_output)
+    join_siblings(model)
+    use_scheduled_opt_blocks(model)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lora import compute_dtype, operand, wide_product
+from utils.model.kernels.gate import agrees, triton_serves
 
 _VOCABULARY_MULTIPLE = 8  # tensor cores need rows of logits that are aligned
 _CPU_SOFTMAX_ELEMENTS = 2**19  # what stays in a core's cache between passes
@@ -44,18 +46,34 @@ def softmax_loss(
     log_probabilities = logits.log_softmax(-1)
     of_labels = log_probabilities.gather(1, labels[:, None])
     if gradient is not None:
-        if torch.compiler.is_compiling():
-            is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
-            gradient.copy_(log_probabilities.exp() - is_label.float())
-        else:
-            torch.exp(log_probabilities, out=gradient)
-            # Subtracted before rounding: in 16 bits, a probability near 1 would leave nothing.
-            gradient.scatter_(1, labels[:, None], of_labels.expm1().to(gradient.dtype))
+        torch.exp(log_probabilities, out=gradient)
+        # Subtracted before rounding: in 16 bits, a probability near 1 would leave nothing.
+        gradient.scatter_(1, labels[:, None], of_labels.expm1().to(gradient.dtype))
         if transform.softcap:
             gradient.mul_(1 - (logits / transform.softcap).square())
         if transform.scale != 1:
             gradient.mul_(transform.scale)
     return -of_labels.sum()
+
+
+def _triton_loss(logits: Tensor, labels: Tensor, gradient: Tensor | None, _: LogitTransform) -> Tensor:
+    from utils.model.kernels.cross_entropy import cross_entropy
+
+    return cross_entropy(logits, labels, gradient)
+
+
+@cache
+def _triton_loss_is_right(vocabulary: int, dtype: torch.dtype, device: torch.device) -> bool:
+    def results(softmax: Softmax, logits: Tensor) -> tuple[Tensor, Tensor]:
+        labels = torch.tensor([0, vocabulary - 1, vocabulary // 2], device=logits.device)
+        gradient = torch.empty_like(logits)[:, :vocabulary]
+        wide = logits.detach().float()[:, :vocabulary]
+        return softmax(wide, labels, gradient, LogitTransform()), gradient
+
+    shape = (3, vocabulary + -vocabulary % _VOCABULARY_MULTIPLE)
+    return agrees(
+        "fused loss", partial(results, _triton_loss), partial(results, softmax_loss), [shape], dtype, device
+    )
 
 
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, may_shift: bool) -> Tensor:
@@ -100,6 +118,9 @@ class _ChunkedLoss(torch.autograd.Function):
         filling = -vocabulary % _VOCABULARY_MULTIPLE if hidden.is_cuda else 0
         matrix = F.pad(matrix, (0, 0, 0, filling)) if filling else matrix
         shift = F.pad(bias, (0, filling)) if bias is not None else None
+        fused = head.transform == LogitTransform() and triton_serves(hidden)
+        fused = fused and _triton_loss_is_right(vocabulary, hidden.dtype, hidden.device)
+        softmax = _triton_loss if fused else softmax_loss
         loss = hidden.new_zeros((), dtype=torch.float32)
         d_hidden = torch.empty_like(hidden) if needs_hidden else None
         d_weight = torch.zeros_like(matrix, dtype=torch.float32) if needs_weight else None
@@ -114,7 +135,7 @@ class _ChunkedLoss(torch.autograd.Function):
             block = max(1, _CPU_SOFTMAX_ELEMENTS // vocabulary) if rows.is_cpu else size
             for first in range(0, len(rows), block):
                 part = slice(first, first + block), slice(vocabulary)
-                loss += head.softmax(
+                loss += softmax(
                     logits[part], wanted[part[0]], gradient[part] if train else None, head.transform
                 )
             del logits
@@ -145,7 +166,6 @@ class ChunkedHead(nn.Module):
         self.weight, self.bias = head.weight, head.bias
         self.transform = transform
         self.tokens_per_chunk = 512
-        self.softmax: Softmax = softmax_loss
 
     def forward(self, hidden: Tensor, labels: Tensor) -> Tensor:
         hidden = operand(hidden, compute_dtype(self.weight))

@@ -9,15 +9,18 @@ from utils.data.packing import MicroBatch
 from utils.data.prepare import PreparedData
 from utils.machine import memory
 from utils.model.comparison import choose_path, relative_error
-from utils.model.loss import softmax_loss
+from utils.model.kernels import gate
+from utils.model.opt_block import has_scheduled_blocks
 from utils.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 # On a CPU the trial costs seconds, so it is kept for plans that use more than this share of the memory.
 _TIGHT = 0.85
-# Parameters times tokens: about ten minutes on an H100, where compiling starts to repay its minute.
-_WORK_THAT_REPAYS_COMPILING = 6e16
+# In parameters times tokens. Our kernels take seconds to compile, once, and are kept from smoke tests
+# only. torch.compile takes minutes, which about a quarter of an hour on an H100 repays.
+_WORK_FOR_KERNELS = 1e14
+_WORK_FOR_COMPILING = 1e17
 
 
 def _try_worst_batch(trainer: Trainer, examples: Examples) -> bool:
@@ -61,8 +64,6 @@ def _compile(trainer: Trainer, examples: Examples) -> None:
 
     def gradient(compiled: bool) -> torch.Tensor:
         objective.blocks.compiled = compiled
-        if objective.head is not None and objective.packed:
-            objective.head.softmax = torch.compile(softmax_loss, dynamic=True) if compiled else softmax_loss
         # The small parameters of a few blocks say enough, and bypass the engine's hooks.
         wanted = [p for p in trainer.parameters if p.numel() < 2**23][:64] or trainer.parameters[:1]
         parts = torch.autograd.grad(objective(batch), wanted, allow_unused=True, materialize_grads=True)
@@ -92,12 +93,14 @@ def rehearse(trainer: Trainer, data: PreparedData, tokens: int, compile_blocks: 
     def run(batch: MicroBatch) -> torch.Tensor:
         return trainer.engine(batch.to(team.device))
 
+    work = (size.frozen + size.trainable) * tokens
+    gate.allow_triton(work > _WORK_FOR_KERNELS if compile_blocks is None else compile_blocks)
     longest = max(trainer.planning.work.longest, int(data.eval.lengths.max(initial=0)))
     for note in choose_path(trainer.objective, run, data.train, longest, team.any):
         log.info(note)
     if compile_blocks is None:
-        work = (size.frozen + size.trainable) * tokens
-        compile_blocks = team.device.type == "cuda" and work > _WORK_THAT_REPAYS_COMPILING
+        already_fused = has_scheduled_blocks(trainer.objective)
+        compile_blocks = team.device.type == "cuda" and work > _WORK_FOR_COMPILING and not already_fused
     # ZeRO-3's hooks inside each block would cut the compiled graph to pieces.
     if compile_blocks and trainer.plan.zero_stage < 3:
         _compile(trainer, data.train)

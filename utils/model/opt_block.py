@@ -1,0 +1,89 @@
+"""OPT's decoder block on a packed row, scheduled to pass over memory as seldom as it can."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lora import is_partitioned
+from utils.model.attention import Packing, packed_attention
+from utils.model.kernels.gate import agrees, triton_serves
+
+_WIDEST = 8192  # a row must fit one program's registers
+
+
+@cache
+def _kernels_are_right(width: int, dtype: torch.dtype, device: torch.device) -> bool:
+    from utils.model.kernels.residual import DropoutAdd, NormBesideResidual
+
+    def fused(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        normed, residual = NormBesideResidual.apply(x, weight, bias, 1e-5)
+        return DropoutAdd.apply(normed, residual, 0.25, 1)
+
+    def plain(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ones = torch.ones(x.shape, dtype=dtype, device=device)
+        kept = DropoutAdd.apply(ones, torch.zeros_like(ones), 0.25, 1).cpu() > 0
+        if not 0.7 < kept.float().mean() < 0.8:
+            raise RuntimeError("it drops the wrong share of elements")
+        return x + F.layer_norm(x, (width,), weight, bias) * kept / 0.75
+
+    return agrees("fused residual", fused, plain, [(176, width), (width,), (width,)], dtype, device)
+
+
+def _sublayer(block: Any, norm: nn.LayerNorm, inner: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """x + dropout(inner(x)), with the norm before or after."""
+    rate, width = block.dropout * block.training, x.shape[-1]
+    may_fuse = block.do_layer_norm_before and norm.bias is not None and not is_partitioned(norm.bias)
+    if may_fuse and width <= _WIDEST and triton_serves(x) and _kernels_are_right(width, x.dtype, x.device):
+        from utils.model.kernels.residual import DropoutAdd, NormBesideResidual
+
+        normed, residual = NormBesideResidual.apply(x, norm.weight, norm.bias, norm.eps)
+        if not rate:
+            return inner(normed) + residual
+        # From the host's generator, which a checkpointed block restores and which needs no waiting.
+        return DropoutAdd.apply(inner(normed), residual, rate, int(torch.randint(2**62, ())))
+    if block.do_layer_norm_before:
+        return x + F.dropout(inner(norm(x)), rate)
+    return norm(x + F.dropout(inner(x), rate))
+
+
+def _forward(block: Any, own: Callable[..., Tensor], hidden_states: Tensor, **keywords: Any) -> Tensor:
+    packing: Packing | None = keywords.get("packing")
+    if packing is None:
+        return own(hidden_states, **keywords)
+    attention = block.self_attn
+
+    def attend(x: Tensor) -> Tensor:
+        projections = (attention.q_proj, attention.k_proj, attention.v_proj)
+        query, key, value = (
+            p(x).unflatten(-1, (attention.num_heads, -1)).transpose(1, 2) for p in projections
+        )
+        rate = attention.dropout * block.training
+        # The kernel scales the scores for nothing, where OPT scales the queries in a pass of their own.
+        mixed, _ = packed_attention(
+            attention, query, key, value, None, packing=packing, dropout=rate, scaling=attention.scaling
+        )
+        return attention.out_proj(mixed.flatten(2))
+
+    def feed_forward(x: Tensor) -> Tensor:
+        return block.fc2(block.activation_fn(block.fc1(x)))
+
+    hidden_states = _sublayer(block, block.self_attn_layer_norm, attend, hidden_states)
+    return _sublayer(block, block.final_layer_norm, feed_forward, hidden_states)
+
+
+def _opt_blocks(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if type(module).__name__ == "OPTDecoderLayer"]
+
+
+def has_scheduled_blocks(model: nn.Module) -> bool:
+    return bool(_opt_blocks(model))
+
+
+def use_scheduled_opt_blocks(model: nn.Module) -> None:
+    """Unpacked input still takes the block's own code, with which the start-up comparison checks ours."""
+    for block in _opt_blocks(model):
+        block.forward = partial(_forward, block, block.forward)
