@@ -176,7 +176,7 @@ def load_config(settings: Settings) -> PretrainedConfig:
         _require_model(name)
         config = AutoConfig.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
         _require_causal(name, config, settings.trust_remote_code)
-        if Path(name).is_dir():
+        if Path(name).is_dir() and settings.preview_data is None:
             model_folder.require_weights(Path(name), getattr(config, "transformers_weights", None))
     if settings.dropout is not None and not set_dropout(config, settings.dropout):
         _log.warning("--dropout does nothing: this model has no dropout rate.")

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from utils.errors import UserError
 from utils.machine.allocator import drop_file_pages
 from utils.model.configuration import explain_loading
+from utils.model.quantized import layers_to_pack, pack
 from utils.settings import Settings
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -23,7 +24,8 @@ def outline_model(config: Any, settings: Settings) -> Any:
     """The model's modules and shapes, with no storage behind them."""
     if getattr(config, "quantization_config", None):
         raise UserError(
-            f"{settings.model_name_or_path} is quantized.", "Fine-tune the model that it was made from."
+            f"{settings.model_name_or_path} is quantized.",
+            "Give the model that it was made from; --load_in_4bit quantizes that as it loads.",
         )
     with torch.device("meta"), explain_loading(settings.model_name_or_path):
         return AutoModelForCausalLM.from_config(
@@ -80,7 +82,15 @@ def place(
     partition: Callable[[nn.Parameter], None] | None,
 ) -> None:
     """Frozen weights take `dtype` and trainable ones fp32. Under ZeRO-3 each is partitioned as it arrives."""
-    for parameter in model.parameters():
+    parameters = {id(parameter): parameter for parameter in model.parameters()}
+    for layer in layers_to_pack(model):
+        stored = parameters.pop(id(layer.weight)).data
+        pack(layer, dtype, device)
+        drop_file_pages(stored)
+        if partition:
+            partition(layer.weight)
+            partition(layer.weight_scales)
+    for parameter in parameters.values():
         stored = parameter.data
         wanted = (
             torch.float32

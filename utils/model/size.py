@@ -8,6 +8,7 @@ from lora import is_conv1d, is_linear, lora_layers
 from utils.machine.device_check import Product
 from utils.machine.memory_plan import ModelSize
 from utils.model.blocks import find_blocks
+from utils.model.quantized import layers_to_pack
 
 _PROBE_ROWS = 8192  # DeepSpeed-Chat's 16 examples of 512 tokens
 
@@ -50,6 +51,9 @@ def measure(model: Any, rank: int) -> ModelSize:
     # output, the feed-forward layers' inner values (ReLU keeps only its output), and the adapters' own.
     values = (norms + 3) * hidden + projections + inner * (4 if gated else 1 if relu else 2)
     values += rank * len(lora_layers(block))
+    # Dropout gives an adapter its own copy of the input, and a mask.
+    dropped = sum(layer.in_features for layer in lora_layers(block).values() if layer.lora_dropout.p)
+    values += 3 * dropped // 2
     rates = {
         name: rate for name, rate in config.to_dict().items() if "drop" in name and isinstance(rate, float)
     }
@@ -65,7 +69,7 @@ def measure(model: Any, rank: int) -> ModelSize:
         inner=inner,
         heads=heads,
         values_per_block=values,
-        dropout=any(rate for name, rate in rates.items() if "att" not in name),
+        dropout=bool(dropped) or any(rate for name, rate in rates.items() if "att" not in name),
         attention_dropout=any(rate for name, rate in rates.items() if "att" in name),
         # Without transformers' attention interface, the model keeps its attention weights.
         own_attention=not model.is_backend_compatible()
@@ -73,4 +77,5 @@ def measure(model: Any, rank: int) -> ModelSize:
         vocabulary=len(head.weight),
         head_parameters=head.weight.numel(),
         head_trains=head.weight.requires_grad or hasattr(head, "token_row"),
+        frozen_in_4bit=sum(layer.weight.numel() for layer in layers_to_pack(model)),
     )

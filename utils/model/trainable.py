@@ -1,5 +1,7 @@
 """Which parameters train, and at which rate."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,6 +18,8 @@ from lora import (
 )
 from utils.errors import UserError
 from utils.model.blocks import find_blocks
+from utils.model.initial_adapter import adapted_layers, load_adapter, read_adapter
+from utils.model.quantized import choose_layers_to_pack
 from utils.settings import Settings
 
 
@@ -68,14 +72,27 @@ def _adapters_only(settings: Settings, model: Any) -> bool:
     return model.config.model_type != "opt" and not settings.lora_module_name
 
 
-def _add_adapters(model: Any, settings: Settings) -> None:
-    scope = settings.lora_module_name or (find_blocks(model)[0] + ".",)
+def _wrap(model: Any, scope: Sequence[str], settings: Settings) -> None:
+    # The layer divides by the rank.
+    alpha = settings.lora_alpha * (math.sqrt(settings.lora_dim) if settings.use_rslora else 1)
     try:
-        convert_linear_layer_to_lora(model, scope, settings.lora_dim)
+        convert_linear_layer_to_lora(model, scope, settings.lora_dim, alpha, settings.lora_dropout)
     except ValueError as error:
-        raise UserError(
-            str(error), "Change --lora_module_name, or leave it out to wrap every block."
-        ) from error
+        cure = "Change --lora_module_name, or leave it out to wrap every block."
+        if settings.init_adapter and not settings.lora_module_name:
+            cure = "The adapter wraps that layer. Merge it with PEFT, and use that model."
+        raise UserError(str(error), cure) from error
+    # The layers know only their quotient, and the saved adapter needs both.
+    model.lora_scaling_options = {"lora_alpha": settings.lora_alpha, "use_rslora": settings.use_rslora}
+
+
+def _add_adapters(model: Any, settings: Settings) -> None:
+    if folder := settings.init_adapter:
+        tensors = read_adapter(folder)
+        _wrap(model, [*settings.lora_module_name, *adapted_layers(model, tensors, folder)], settings)
+        load_adapter(model, tensors, folder)
+    else:
+        _wrap(model, settings.lora_module_name or [find_blocks(model)[0] + "."], settings)
     if _adapters_only(settings, model):
         only_optimize_lora_parameters(model)
         return
@@ -96,6 +113,8 @@ def choose_trainable(model: Any, settings: Settings, eot_token_id: int | None) -
         _add_adapters(model, settings)
         if eot_token_id is not None:
             _train_token_rows(model, eot_token_id)
+        if settings.load_in_4bit:
+            choose_layers_to_pack(model)
         if adapter_rate is None:
             adapter_rate = rate if rate is not None and _adapters_only(settings, model) else 5e-4
     if rate is None:

@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from lora import full_shape, gathered, is_linear, lora_layers
+from utils.adapter_config import CONFIG_NAME
+from utils.model.initial_adapter import PEFT_PREFIX
 from utils.output.merged import final_value
-
-_PREFIX = "base_model.model."
 
 
 @torch.no_grad()
@@ -23,15 +23,19 @@ def save_adapter(model: Any, base_name: str, folder: Path | None) -> None:
 
     def add(key: str, tensor: Tensor) -> None:
         if folder:
-            tensors[_PREFIX + key] = tensor.detach().to("cpu", copy=True).contiguous()
+            tensors[PEFT_PREFIX + key] = tensor.detach().to("cpu", copy=True).contiguous()
 
     for prefix, module in model.named_modules():
         own = dict(module.named_parameters(recurse=False))
-        trained = [name for name, parameter in own.items() if parameter.requires_grad]
+        # What came with --init_adapter differs from the base model too, even if it is frozen now.
+        carried = getattr(module, "from_adapter", ())
+        trained = [name for name, parameter in own.items() if parameter.requires_grad or name in carried]
         with gathered(own.values() if trained else ()):
             if prefix in layers:
                 add(f"{prefix}.lora_A.weight", module.lora_right_weight.T)
                 add(f"{prefix}.lora_B.weight", module.lora_left_weight.T)
+                if "weight" in trained:
+                    add(f"{prefix}.base_layer.weight", module.weight)
                 if "bias" in trained:
                     add(f"{prefix}.base_layer.bias", module.bias)
                     biases_trained = True
@@ -47,12 +51,14 @@ def save_adapter(model: Any, base_name: str, folder: Path | None) -> None:
         return
     first = next(iter(layers.values()))
     rank = full_shape(first.lora_right_weight)[1]
+    alpha = model.lora_scaling_options["lora_alpha"]
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": str(Path(base_name).resolve()) if Path(base_name).is_dir() else base_name,
         "r": rank,
-        "lora_alpha": round(first.lora_scaling * rank),
+        "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
+        "use_rslora": model.lora_scaling_options["use_rslora"],
         "lora_dropout": first.lora_dropout.p,
         "fan_in_fan_out": first.in_by_out,
         "target_modules": list(layers),
@@ -63,4 +69,4 @@ def save_adapter(model: Any, base_name: str, folder: Path | None) -> None:
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
     # Last, so that its presence shows the adapter to be complete.
-    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
+    (folder / CONFIG_NAME).write_text(json.dumps(config, indent=2))

@@ -11,19 +11,23 @@ from torch import Tensor, nn
 
 from lora import LinearLayer_LoRA, gathered
 from utils.model.blocks import find_blocks
+from utils.model.quantized import unpacked
 from utils.model.trainable import with_token_row
 
 SHARD_BYTES = 2**30
-_OURS = ("lora_right_weight", "lora_left_weight", "token_row")
+_OURS = ("lora_right_weight", "lora_left_weight", "token_row", "weight_scales")
 
 
 def final_value(module: nn.Module, name: str) -> Tensor:
     """A parameter as a plain model needs it. Under ZeRO-3, gather the module first."""
-    if name == "weight" and isinstance(module, LinearLayer_LoRA):
-        return module.merged_weight()
-    if name == "weight" and hasattr(module, "token_row"):
+    if name != "weight":
+        return getattr(module, name).detach()
+    if hasattr(module, "token_row"):
         return with_token_row(module, torch.float32)
-    return getattr(module, name).detach()
+    with unpacked(module):
+        return (
+            module.merged_weight() if isinstance(module, LinearLayer_LoRA) else getattr(module, name).detach()
+        )
 
 
 def _shards(model: nn.Module, dtype: torch.dtype, keep: bool) -> Iterator[dict[str, Tensor]]:

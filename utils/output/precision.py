@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lora import gathered, lora_layers
+from utils.model.quantized import unpacked
 
 # Rounding noise of this size, relative to the update, costs about 1% of the fall in loss.
 _MOST_ROUNDING = 0.1
@@ -39,7 +40,7 @@ def choose_save_dtype(
 ) -> torch.dtype:
     merged, direct = [], []
     for layer in lora_layers(model).values():
-        with gathered(layer.parameters()):
+        with gathered(layer.parameters()), unpacked(layer):
             merged.append(
                 (layer.weight[_SAMPLE_ROWS].to(torch.float32, copy=True), layer.merged_weight(_SAMPLE_ROWS))
             )
