@@ -52,6 +52,7 @@ COUNT = _number(int, 1)
 WHOLE = _number(int, 0)
 NOT_NEGATIVE = _number(float, 0)
 POSITIVE = _number(float, 0, exclusive=True)
+SEED = _number(int, 0, 2**32)
 RATE = _number(float, 0, 1)
 
 
@@ -112,9 +113,7 @@ class Settings:
     )
     num_train_epochs: int = _flag("steps", "passes over the data", 1, type=COUNT)
     max_steps: int | None = _flag("steps", "take this many steps, in place of --num_train_epochs", type=COUNT)
-    seed: int = _flag(
-        "steps", "decides the split, the order, the adapters and dropout", 1234, type=_number(int, 0, 2**32)
-    )
+    seed: int = _flag("steps", "decides the split, the order, the adapters and dropout", 1234, type=SEED)
 
     learning_rate: float | None = _flag(
         "optimizer", "default: 1e-3 with LoRA, 1e-5 without", type=NOT_NEGATIVE

@@ -16,6 +16,7 @@ from utils.data.cache import PARTS, ExampleWriter
 from utils.data.chat import Chat
 from utils.data.encode import Encoder, Passage
 from utils.data.files import read_rows
+from utils.data.prompt_form import form_of
 from utils.data.records import Conversation, Row, Unusable
 from utils.data.shapes import Shape, given_columns, has_given_columns, recognise
 from utils.data.sources import Source
@@ -68,6 +69,7 @@ class Builder:
         self._end_token = tokenizer.convert_ids_to_tokens(end)
         self._chat = Chat(tokenizer, Template(tokenizer, template), self._end_token, settings.add_eot_token)
         self._templated: set[bool] = set()
+        self._prompt_forms: Counter[str] = Counter()
         self._largest_token_id = 0
 
     def build(self, sources: list[Source], limits: list[int], folder: Path) -> dict[str, Any]:
@@ -91,6 +93,7 @@ class Builder:
             "largest_token_id": self._largest_token_id,
             "stop_token_ids": self._tokenizer.convert_tokens_to_ids(list(dict.fromkeys(stops))),
             "has_conversations": True in self._templated,
+            "prompt_form": self._prompt_forms.most_common(1)[0][0],
         }
 
     def _shape(self, source: Source, columns: Collection[str]) -> Shape | None:
@@ -190,6 +193,7 @@ class Builder:
                 f"{error.object[error.start]!a} is half of a character, as when an emoji is cut in two.",
                 "Remove it or complete it.",
             ) from error
+        self._prompt_forms[form_of(record)] += 1
         self._templated.add(passage.templated)
         tally.forms[shape.columns, passage.templated, passage.replies is None] = None
         return passage

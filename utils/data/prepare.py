@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from utils.data.build import Builder
 from utils.data.cache import file_digest, load_or_build, private_folder
 from utils.data.examples import Examples
+from utils.data.prompt_form import remember_form
 from utils.data.sources import Source, find_sources
 from utils.data.template import human_assistant_template
 from utils.data.tokenizer import end_token_id, tokenizer_identity
@@ -65,6 +66,7 @@ def prepare_data(
 
     key = _key(settings, tokenizer, template, [contents, limits, fallback])
     (train, held, facts), cached = load_or_build(folder / key, build)
+    remember_form(tokenizer, facts["prompt_form"], facts["stop_token_ids"])
     report = facts["report"]
     if facts["has_conversations"]:
         origin = "the Human/Assistant form" if template == fallback else "the model's"

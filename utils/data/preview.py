@@ -20,7 +20,7 @@ INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
 
 
 def render_preview(data: PreparedData, tokenizer: "PreTrainedTokenizerBase", count: int) -> str:
-    lines = [*map(_printable, data.report), "", "Tokens in a train example:", *_histogram(data.train.lengths)]
+    lines = [*map(printable, data.report), "", "Tokens in a train example:", *_histogram(data.train.lengths)]
     shown = min(count, len(data.train))
     if shown:
         lines += ["", f"Trained tokens stand between {OPEN} and {CLOSE}."]
@@ -51,12 +51,12 @@ def _marked(examples: Examples, index: int, tokenizer: "PreTrainedTokenizerBase"
         text = tokenizer.decode(tokens[:end].tolist(), clean_up_tokenization_spaces=False)
         if end < len(tokens):
             text = text.rstrip("\N{REPLACEMENT CHARACTER}")
-        piece, shown = _printable(text[shown:]), len(text)
+        piece, shown = printable(text[shown:]), len(text)
         pieces.append(f"{OPEN}{piece}{CLOSE}" if is_trained else piece)
     return "".join(pieces)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Escapes what would act on a terminal, or pass for one of our marks."""
     return "".join(
         ascii(c)[1:-1]

@@ -1,0 +1,67 @@
+"""Ask both models, and lay their answers side by side."""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from utils.data.preview import printable
+from utils.data.prompt_form import FORMS
+from utils.prompts.generation import Answer, answer_all
+from utils.prompts.options import Options
+from utils.prompts.respondent import encode_prompt, find_respondent
+
+_TITLES = ("Baseline", "Fine-tuned")
+_CUT = " […]"
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    form: str
+    answers: list[list[Answer]]  # for each prompt
+
+
+def compare(prompts: Sequence[str], options: Options) -> list[Side]:
+    names = (options.model_name_or_path_baseline, options.model_name_or_path_finetune)
+    respondents = [find_respondent(name, options) for name in names]
+    # A model that knows no form sees the text that the other was trained on, or else Human/Assistant.
+    known = [r.form for r in respondents if r.form and r.form != FORMS["chat"]]
+    forms = [respondent.form or (*known, FORMS["human"])[0] for respondent in respondents]
+    # Every prompt is checked against both before either model is loaded.
+    asked = [
+        (r, form, [encode_prompt(p, r, form) for p in prompts])
+        for r, form in zip(respondents, forms, strict=True)
+    ]
+    sides = []
+    for respondent, form, encoded in asked:
+        sides.append(Side(respondent.name, form, answer_all(respondent, encoded, options)))
+        gc.collect()  # layers with a replaced `forward` refer to themselves
+    return sides
+
+
+def _inert(text: str, style: str = "") -> Text:
+    """Neither the terminal's control codes nor rich's markup have any effect in it."""
+    return Text(printable(text), style)
+
+
+def show(prompts: Sequence[str], sides: Sequence[Side], console: Console) -> None:
+    for title, side in zip(_TITLES, sides, strict=True):
+        how = "through its chat template" if side.form == FORMS["chat"] else f"as {side.form!r}"
+        console.print(_inert(f"{title}: {side.name}, asked {how}"), soft_wrap=True)
+    for number, prompt in enumerate(prompts):
+        table = Table(
+            *(Column(title, ratio=1, overflow="fold") for title in _TITLES),
+            box=box.SQUARE,
+            expand=True,
+            show_lines=True,
+        )
+        for pair in zip(*(side.answers[number] for side in sides), strict=True):
+            table.add_row(*(_inert(answer.text + ("" if answer.ended else _CUT)) for answer in pair))
+        console.print()
+        console.print(_inert(f"Prompt {number + 1}: {prompt.strip()}", "bold"))
+        console.print(table)
