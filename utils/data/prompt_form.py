@@ -1,4 +1,4 @@
-"""The form that prompts had in training. It is saved with the tokenizer, so that the model can be asked alike."""
+"""The form that prompts had in training, saved with the tokenizer so that the model can be asked alike."""
 
 import re
 from collections.abc import Sequence

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lora import LinearLayer_LoRA, compute_dtype, fused_linear, is_conv1d, is_linear, operand
+from lora import LinearLayer_LoRA, compute_dtype, is_conv1d, is_linear, operand, plain_linear
 from utils.errors import UserError
 
 _BLOCK = 64  # elements that share one scale
@@ -87,14 +87,22 @@ class _PackedProduct(torch.autograd.Function):
         return d_x, d_start, None, None, None
 
 
+class _Factor(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    layer_name: str
+
+
+def _thin_product(layer: Any, x: Tensor, factor: Tensor, bias: Tensor | None) -> Tensor:
+    return plain_linear(_Factor(factor, bias, layer.layer_name), x, in_by_out=True).to(x.dtype)
+
+
 def _forward(self: Any, x: Tensor) -> Tensor:
     outputs, inputs = self.unpacked_shape
     rows = operand(x, compute_dtype(x)).view(-1, inputs)
     if isinstance(self, LinearLayer_LoRA):
-        hidden = fused_linear(self.lora_dropout(rows), self.lora_right_weight, in_by_out=True, layer=self)
-        start = fused_linear(
-            hidden * self.lora_scaling, self.lora_left_weight, self.bias, in_by_out=True, layer=self
-        ).to(rows.dtype)
+        hidden = _thin_product(self, self.lora_dropout(rows), self.lora_right_weight, None)
+        start = _thin_product(self, hidden * self.lora_scaling, self.lora_left_weight, self.bias)
     else:
         start = None if self.bias is None else operand(self.bias, rows.dtype)
     out = _PackedProduct.apply(rows, start, self.weight, self.weight_scales, outputs)
