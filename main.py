@@ -23,10 +23,10 @@ def main(ranks: Ranks) -> None:
         from utils.machine.environment import describe_environment
 
         log.info("\n".join(describe_environment()))
-    if ranks.is_first:
+    if ranks.local_rank == 0:
         check_folder(settings.output_dir, settings.overwrite_output_dir or settings.check)
-        if settings.enable_tensorboard:
-            check_writable(settings.tensorboard_path, "--tensorboard_path")
+    if ranks.is_first and settings.enable_tensorboard:
+        check_writable(settings.tensorboard_path, "--tensorboard_path")
 
     grow_gpu_segments()
     with start_device_check(settings, ranks) as device_check:

@@ -23,7 +23,8 @@ def read_figures(
     output: Path, wall_seconds: float, options: Options, facts: dict[str, Any]
 ) -> dict[str, Any]:
     summary = json.loads((output / "summary.json").read_text())
-    steps = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+    rows = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
+    steps = [row for row in rows if "tokens" in row]  # the others are evaluations
     timed = steps[options.warmup_steps :]
     tokens = sum(step["tokens"] for step in timed)
     first, last = summary["evaluations"][0], summary["evaluations"][-1]

@@ -33,6 +33,12 @@ def opt_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def smooth_folder(tmp_path_factory):
+    """No ReLU, at whose kink rounding can switch a whole gradient, and a size that two ranks cannot halve."""
+    return write_model(tmp_path_factory.mktemp("smooth"), activation_function="gelu", ffn_dim=127)
+
+
+@pytest.fixture(scope="session")
 def data_folder(tmp_path_factory):
     return write_data(tmp_path_factory.mktemp("dialogues"))
 

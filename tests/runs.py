@@ -2,21 +2,26 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
+import psutil
 import torch
 
 from utils import run
 from utils.machine.device_check import Device
 from utils.machine.ranks import Ranks
+from utils.output import curves, folder
 from utils.settings import parse_settings
 from utils.training.distributed import join_team
+from utils.training.reporting import Reporter
+from utils.training.trainer import Trainer
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -35,15 +40,43 @@ class _NoProbe:
         pass
 
 
-def train_here(*flags):
-    """Everything that main.py does after its checks of the machine. Returns the summary."""
+def train_here(*flags, draw=False):
+    """Everything that main.py does after its checks of the machine and the folder. Returns the summary."""
     settings = parse_settings(["--dtype", "fp32", *map(str, flags)])
-    with patch.object(run, "join_team", lambda *_: nullcontext(team())):
+    with (
+        patch.object(run, "join_team", lambda *_: nullcontext(team())),
+        patch.object(folder, "_refuse_finished"),
+        nullcontext() if draw else patch.object(curves, "make_figure"),  # it takes longer than a run
+    ):
         run.fine_tune(
             run.prepare(settings, _NoProbe()), Device(DEVICE, 0, "test", settings.dtype), team().ranks
         )
     summary = settings.output_dir / "summary.json"
     return json.loads(summary.read_text()) if team().ranks.is_first and summary.exists() else None
+
+
+@contextmanager
+def signal_in(step, number=signal.SIGTERM):
+    """This process gets a real signal as the first micro-batch of that step begins."""
+    stepped, backward, at = Reporter.stepped, Trainer.backward, [1, 0]
+
+    def counting(self, record):
+        at[:] = record.step + 1, 0
+        stepped(self, record)
+
+    def signalling(self, batch, weight, is_last):
+        at[1] += weight != 0
+        if at == [step, 1]:
+            os.kill(os.getpid(), number)
+        return backward(self, batch, weight, is_last)
+
+    with patch.object(Reporter, "stepped", counting), patch.object(Trainer, "backward", signalling):
+        yield
+
+
+def logged(output, key):
+    rows = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
+    return [row[key] for row in rows if key in row]
 
 
 def free_port():
@@ -73,17 +106,36 @@ def launcher(name, ranks=1):
     }[name]
 
 
-def command(*arguments, gpu=False, env=None):
+def _process_options(gpu, env):
     inherited = {k: v for k, v in os.environ.items() if k not in ("LOCAL_RANK", "DS_ACCELERATOR")}
     hidden = {} if gpu else {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
-    return subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        cwd=ROOT,
-        env=inherited | hidden | (env or {}),
-        capture_output=True,
-        text=True,
-        timeout=500,
+    return {"cwd": ROOT, "env": inherited | hidden | (env or {}), "text": True}
+
+
+def command(*arguments, gpu=False, env=None):
+    words = [sys.executable, *map(str, arguments)]
+    return subprocess.run(words, capture_output=True, timeout=500, **_process_options(gpu, env))
+
+
+@contextmanager
+def started(*words, env=None):
+    """A process on the CPU, with all its output in `stdout`. It and its children end with the block."""
+    process = subprocess.Popen(
+        list(map(str, words)),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+        **_process_options(False, env),
     )
+    try:
+        yield process
+    finally:
+        with suppress(psutil.Error):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()
 
 
 def train_on_two_ranks(runs, scratch):

@@ -17,10 +17,11 @@ from utils.output import export, merged
 from utils.output.folder import check_folder, check_space
 
 LORA = ["--lora_dim", 4, "--lora_learning_rate", 2e-2, "--per_device_train_batch_size", 4]
+LOGS = ("metrics.jsonl", "settings.yaml", "training_curves.png")
 
 
 def contents(folder):
-    files = (path for path in folder.rglob("*") if path.is_file() and path.name != "metrics.jsonl")
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name not in LOGS)
     return {path.relative_to(folder): path.read_bytes() for path in files}
 
 

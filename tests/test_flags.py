@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.runs import ROOT, command, launcher, train_here
+from tests.runs import ROOT, command, launcher, logged, train_here
 from tests.tiny import make_model, write_model
 from utils.errors import UserError
 from utils.model.trainable import choose_trainable
@@ -17,11 +17,6 @@ from utils.training import trainer
 
 def settings_of(flags):
     return parse_settings(["--model_name_or_path", "model", *flags.split()])
-
-
-def logged(folder, key):
-    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [row[key] for row in rows if key in row]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests import reference
-from tests.runs import train_here, train_on_two_ranks
+from tests.runs import logged, train_here, train_on_two_ranks
 from tests.tiny import error, write_model
 
 # 13 examples at 4 a step: each epoch ends with a step of one, which leaves the second rank none.
@@ -81,9 +81,8 @@ def assert_matches_plain_loop(model_folder, data_folder, flags_for, tmp_path_fac
             # A bias on the keys cannot change attention, so Adam is left amplifying rounding noise.
             if not name.endswith(("k_proj.bias", "query_key_value.bias")):
                 assert error(got[name] - start[name], want[name] - start[name]) < weights_within, name
-        logged = [json.loads(line)["loss"] for line in (output / "metrics.jsonl").read_text().splitlines()]
         summary = json.loads((output / "summary.json").read_text())
-        assert logged == pytest.approx(losses, rel=losses_within)
+        assert logged(output, "loss") == pytest.approx(losses, rel=losses_within)
         assert summary["evaluations"][-1]["loss"] == pytest.approx(final_loss, rel=losses_within)
         assert summary["optimizer_steps"] == 8 and summary["packed"] == (layout[0] != "bloom")
 

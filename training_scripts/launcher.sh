@@ -63,10 +63,17 @@ choose_starter() {
     starter=(-m deepspeed.launcher.launch --world_info "$world" --master_port "$(free_port)" --log_level warning)
 }
 
+# DeepSpeed's launcher would give the ranks only 30 seconds to save, so on this node they are told directly.
+stop_run() {
+    [[ $2 == *" deepspeed.launcher.launch "* ]] && pkill -TERM -P "$1" 2>/dev/null && return
+    kill -TERM "$1" 2>/dev/null
+}
+
 # Runs a command, showing its output and appending it to the log, and returns the command's status.
 run_logged() {
     local log=$1 copier child status
     shift
+    local words=$*
     [[ -t 1 ]] && export STEP1_PROGRESS_TTY=1
     # tee outlasts an interrupt, so that the run's last words are kept.
     exec 3> >(trap '' INT TERM && exec tee -a -- "$log")
@@ -74,7 +81,7 @@ run_logged() {
     # In the background, so that signals reach the traps at once; there bash would have it ignore Ctrl-C.
     (trap - INT QUIT && PYTHONUNBUFFERED=1 exec "$@") >&3 2>&1 3>&- &
     child=$!
-    trap 'kill -TERM $child 2>/dev/null' TERM
+    trap 'stop_run $child "$words"' TERM
     trap : INT # the terminal sends it to the run as well
     # A wait that a trap interrupts can lose the status and hang, so wait only once the run has ended.
     while kill -0 $child; do sleep 0.1; done 2>/dev/null

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -9,11 +10,12 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
-from utils.errors import UserError
+from utils.errors import Stopped, UserError
 from utils.machine.diagnosis import explain_cuda_error
 from utils.machine.ranks import Ranks
 
 _WAIT_FOR_FIRST_RANK_SECONDS = 5
+_LOST_RANK = re.compile(r"Connection (closed|reset) by peer|remote process exited|gloo.*Broken pipe")
 
 
 class _AboveTheBar(logging.Handler):
@@ -48,7 +50,14 @@ def run_and_explain(run: Callable[[Ranks], None]) -> None:
         run(ranks)
     except KeyboardInterrupt:
         _fail("Interrupted.", 130, ranks)
+    except Stopped as stopped:
+        _fail(str(stopped), stopped.exit_code, ranks)
     except Exception as error:
+        if ranks.count > 1 and isinstance(error, RuntimeError) and _LOST_RANK.search(str(error)):
+            cure = (
+                "Its own output has the cause. Run the same command again to resume from the last checkpoint."
+            )
+            _fail(f"Error: Rank {ranks.rank} lost its connection to another rank.\n{cure}", 1, ranks)
         explained = error if isinstance(error, UserError) else explain_cuda_error(error)
         if explained is None:
             raise

@@ -25,13 +25,18 @@ from utils.model.trainable import ParameterGroup, choose_trainable
 from utils.output.export import Origin, bytes_to_save, export
 from utils.output.folder import check_space
 from utils.settings import Settings
-from utils.training.distributed import Team, join_team
+from utils.settings_file import write_settings
+from utils.training.checkpoints import Checkpoints
+from utils.training.distributed import join_team
 from utils.training.engine import check_config, partitioner, start_engine, stop_engine
 from utils.training.engine_config import Config, make_config, read_overlay
 from utils.training.loop import train
 from utils.training.planning import Planning, plan_memory
+from utils.training.progress import restore_optimizer, restore_weights
 from utils.training.rehearsal import rehearse
 from utils.training.reporting import Reporter
+from utils.training.stopping import Stopping
+from utils.training.trackers import tracker_names
 from utils.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -68,6 +73,7 @@ def preview(settings: Settings, count: int) -> str:
 
 
 def prepare(settings: Settings, device_check: DeviceCheck) -> Job:
+    tracker_names(settings)
     config, tokenizer = _config_and_tokenizer(settings)
     outline = outline_model(config, settings)
     groups = _make_trainable(outline, tokenizer, settings)
@@ -90,20 +96,27 @@ def _train_model(
     dtype: torch.dtype,
     planning: Planning,
     config: Config,
-    team: Team,
+    checkpoints: Checkpoints,
+    stopping: Stopping,
 ) -> dict[str, Any]:
-    settings, data = job.settings, job.data
+    settings, data, team, resumed = job.settings, job.data, stopping.team, checkpoints.resumed
     use_fast_layers(model)
     place(model, dtype, team.device, partitioner(config))
     objective = Objective(model, dtype)
+    restore_weights(checkpoints, model)
     engine, optimizer = start_engine(objective, groups, config)
     if team.device.type == "cpu":
         allocator.keep_freed_host_memory()
-    trainer = Trainer(engine, team, planning, settings.max_grad_norm)
-    with fast_cpu_dropout(team.device), Reporter(settings, steps, team.ranks.is_first) as reporter:
+    trainer = Trainer(engine, team, planning, settings.max_grad_norm, stopping)
+    with fast_cpu_dropout(team.device):
         rehearse(trainer, data, steps * planning.work.step_tokens, settings.compile)
-        torch.manual_seed(settings.seed + 1 + team.ranks.rank)  # each rank has its own dropout
-        train(trainer, optimizer, data, steps, settings, reporter)
+        restore_optimizer(checkpoints, trainer, optimizer)
+        history = resumed.state["history"] if resumed else None
+        with Reporter(settings, steps, team.ranks.is_first, history) as reporter:
+            checkpoints.begin()
+            if team.ranks.is_first:
+                write_settings(settings, settings.output_dir / "settings.yaml")
+            train(trainer, optimizer, data, settings, reporter, checkpoints)
     path = {
         "packed": objective.packed,
         "chunked_loss": objective.chunked,
@@ -111,7 +124,8 @@ def _train_model(
     }
     objective.set_packed(False)
     stop_engine(engine, optimizer)
-    return reporter.figures() | path | {"memory_plan": vars(trainer.plan)}
+    saving = {"resumed_after_step": resumed and resumed.step, "checkpoint_seconds": checkpoints.seconds}
+    return reporter.figures() | path | saving | {"memory_plan": vars(trainer.plan)}
 
 
 def fine_tune(job: Job, device: Device, ranks: Ranks) -> None:
@@ -125,14 +139,17 @@ def fine_tune(job: Job, device: Device, ranks: Ranks) -> None:
     if ranks.is_first:
         check_space(settings.output_dir, bytes_to_save(job.size, settings))
 
-    with join_team(
-        ranks, torch.device("cuda", device.index) if device.kind == "cuda" else torch.device("cpu")
-    ) as team:
+    home = torch.device("cuda", device.index) if device.kind == "cuda" else torch.device("cpu")
+    with (
+        join_team(ranks, home) as team,
+        Checkpoints(settings, data, job.size.trainable, team) as checkpoints,
+        Stopping(team) as stopping,
+    ):
         if team.any(dtype == torch.bfloat16) and team.any(dtype != torch.bfloat16):
             raise UserError(
                 "The ranks' devices differ, and so do their dtypes.", "Give --dtype fp16 or fp32."
             )
-        planning = plan_memory(settings, job.size, data, steps, dtype, team)
+        planning = plan_memory(settings, job.size, data, steps, dtype, team, checkpoints.earlier_plan)
         config = make_config(settings, planning.plan, job.size.trainable, device.kind == "cuda", overlay)
         check_config(config)
         log.info(planning.describe())
@@ -140,12 +157,11 @@ def fine_tune(job: Job, device: Device, ranks: Ranks) -> None:
             log.info("All checks passed.")
             return
 
-        if ranks.is_first:
-            settings.output_dir.mkdir(parents=True, exist_ok=True)
         model = open_model(job.config, settings)
+        checkpoints.check_model(model)
         groups = _make_trainable(model, job.tokenizer, settings)
         origin = Origin.of(model, dtype)
-        figures = _train_model(model, groups, job, steps, dtype, planning, config, team)
+        figures = _train_model(model, groups, job, steps, dtype, planning, config, checkpoints, stopping)
         allocator.release_freed_memory()
 
         summary: dict[str, Any] = {
@@ -156,9 +172,11 @@ def fine_tune(job: Job, device: Device, ranks: Ranks) -> None:
             "predicted_memory_bytes": planning.predicted_bytes,
             "peak_memory_bytes": team.most(memory.peak_bytes(team.device)),
         } | figures
+        checkpoints.make_room(bytes_to_save(job.size, settings) * ranks.is_first)
         saved = export(
             model, job.tokenizer, data.stop_token_ids, origin, summary, settings, team.device, ranks.is_first
         )
+        checkpoints.finish()
         log.info(
             "Trained on %s tokens at %s tokens/s, in %.1f GiB. Saved %s to %s",
             f"{summary['train_tokens']:,}",

@@ -14,6 +14,7 @@ from utils.machine.memory import peak_bytes
 from utils.machine.memory_plan import ModelSize
 from utils.model.loading import DTYPES
 from utils.output.adapter import save_adapter
+from utils.output.curves import draw_curves
 from utils.output.folder import staged
 from utils.output.merged import save_merged
 from utils.output.precision import choose_save_dtype, sample_start
@@ -83,6 +84,7 @@ def export(
             saved.insert(0, f"the model in {name}" + (" (rounding would eat its update)" if widened else ""))
         if folder:
             tokenizer.save_pretrained(folder / "adapter" if settings.save_adapter_only else folder)
+            draw_curves(settings.output_dir, folder)
             summary["save_seconds"] = time.perf_counter() - started
             summary["peak_memory_bytes"] = max(summary["peak_memory_bytes"], peak_bytes(device))
             (folder / "summary.json").write_text(json.dumps(summary, indent=2))

@@ -1,16 +1,21 @@
-"""The output folder: checked before training, and changed only once a whole result exists."""
+"""The output folder: claimed before training, and its model changed only once a whole result exists."""
 
 import os
+import re
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
 
 from utils.errors import UserError
 
+UNUSABLE = ".partial"  # the suffix of a checkpoint that is being written or removed
+_CHECKPOINTS, _FINISHED, _LOCK = "checkpoints", "finished", ".lock"
+_STAGING, _REPLACED = "unfinished-model", "replaced-model"
 _MODEL = (
     "model.safetensors*",
     "model-*-of-*.safetensors",
@@ -52,17 +57,107 @@ def check_writable(folder: Path, flag: str) -> None:
         raise UserError(f"Cannot write to {folder}: {error.strerror}.", f"Choose another {flag}.") from error
 
 
+def flush_to_disk(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError:
+            if not path.is_dir():  # some file systems cannot do it for a folder
+                raise
+        finally:
+            os.close(descriptor)
+
+
+def checkpoint_path(folder: Path, step: int) -> Path:
+    return folder / _CHECKPOINTS / f"step-{step:06}"
+
+
+def checkpoint_steps(folder: Path) -> list[int]:
+    names = (path.name for path in (folder / _CHECKPOINTS).glob("step-*"))
+    return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d{6,}", name))
+
+
+def discard_checkpoints(folder: Path, keep: int = 0) -> None:
+    """Oldest first, and each renamed first, so that being killed leaves none half removed."""
+    parent = folder / _CHECKPOINTS
+    for path in parent.glob(f"step-*{UNUSABLE}"):
+        shutil.rmtree(path)
+    for step in checkpoint_steps(folder)[: -keep or None]:
+        path = checkpoint_path(folder, step)
+        shutil.rmtree(path.rename(path.with_suffix(UNUSABLE)))
+    if not keep:
+        for path in parent.glob("step-*.damaged"):
+            shutil.rmtree(path)
+        (parent / _FINISHED).unlink(missing_ok=True)
+        with suppress(OSError):
+            parent.rmdir()
+
+
+def has_finished(folder: Path) -> bool:
+    return (folder / _CHECKPOINTS / _FINISHED).exists()
+
+
+def mark_finished(folder: Path, keep_checkpoints: bool) -> None:
+    """Without the mark, the same command would only save the same model again."""
+    with suppress(OSError):
+        if keep_checkpoints:
+            (folder / _CHECKPOINTS / _FINISHED).touch()
+        else:
+            discard_checkpoints(folder)
+
+
+def _refuse_finished(folder: Path) -> None:
+    """A model beside an unfinished run is an older one that the run was told to replace, or half its own."""
+    cure = "Choose another --output_dir, or add --overwrite_output_dir to replace it."
+    unfinished = (checkpoint_steps(folder) or (folder / _REPLACED).exists()) and not has_finished(folder)
+    if not unfinished and (found := _matching(folder, _MODEL)):
+        raise UserError(f"{folder} already holds a model ({min(found).name}).", cure)
+    if has_finished(folder):
+        raise UserError(f"{folder} holds the checkpoints of a run that has finished.", cure)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The lock ends with its process, however that ends."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(folder / _LOCK)
+    try:
+        lock.acquire(timeout=1)  # nodes that share the folder each hold it for a moment as they start
+    except Timeout as error:
+        raise UserError(
+            f"Another run is writing to {folder}.", "Wait for it to end, or choose another --output_dir."
+        ) from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def claimed(folder: Path, overwrite: bool) -> Iterator[None]:
+    with _locked(folder):
+        if not overwrite:
+            _refuse_finished(folder)  # another run may have finished here since `check_folder`
+        yield
+
+
 def check_folder(folder: Path, overwrite: bool) -> None:
     check_writable(folder, "--output_dir")
-    if not overwrite and (found := _matching(folder, _MODEL)):
-        raise UserError(
-            f"{folder} already holds a model ({min(found).name}).",
-            "Choose another --output_dir, or add --overwrite_output_dir to replace it.",
-        )
+    if (folder / _LOCK).exists():
+        with _locked(folder):
+            pass
+    if not overwrite:
+        _refuse_finished(folder)
+
+
+def free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(_nearest_existing(folder)).free
 
 
 def check_space(folder: Path, needed_bytes: int) -> None:
-    free = shutil.disk_usage(_nearest_existing(folder)).free
+    free = free_bytes(folder)
     if free < needed_bytes:
         raise UserError(
             f"The result may take {needed_bytes / 2**30:.2f} GiB, "
@@ -77,7 +172,10 @@ def _move_in(staging: Path, folder: Path) -> None:
     old = _matching(folder, _MODEL + _BESIDE_A_MODEL) | {
         folder / p.name for p in new if (folder / p.name).exists()
     }
-    previous = Path(tempfile.mkdtemp(prefix="replaced-", dir=folder))
+    previous = folder / _REPLACED
+    previous.mkdir(exist_ok=True)
+    for path in previous.iterdir():  # left by a run that was killed here
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
     moves = [
         (path, previous / path.name) for path in sorted(old, key=lambda path: path.name != "config.json")
     ]
@@ -92,26 +190,29 @@ def _move_in(staging: Path, folder: Path) -> None:
             target.rename(source)
         previous.rmdir()
         raise
+    flush_to_disk(folder)
     shutil.rmtree(previous)
 
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """A folder to write into, whose contents replace the old model if the block ends well."""
-    staging = None
+    staging = folder / _STAGING
     try:
-        staging = Path(tempfile.mkdtemp(prefix="unfinished-", dir=folder))
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir()
         yield staging
-        for path in staging.rglob("*"):
-            if path.is_file():
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
+        flush_to_disk(*staging.rglob("*"))
         _move_in(staging, folder)
         staging.rmdir()
     except (OSError, SafetensorError) as error:
         cure = f"What was in {folder} is unchanged."
-        if staging and (staging / "adapter" / "adapter_config.json").exists():
+        if (staging / "adapter" / "adapter_config.json").exists():
+            with suppress(OSError):  # out of the way of the next attempt
+                staging = staging.rename(folder / time.strftime("unfinished-%Y%m%d-%H%M%S"))
             cure += f" The trained adapter is complete, in {staging / 'adapter'}."
-        elif staging:
+        else:
             shutil.rmtree(staging, ignore_errors=True)
+        if steps := checkpoint_steps(folder):
+            cure += f"\nRun again, without --overwrite_output_dir, to resume after step {steps[-1]}."
         raise UserError(f"Saving failed: {error}", cure) from error

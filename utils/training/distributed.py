@@ -1,9 +1,10 @@
 """The process group, and the few agreements that ranks reach outside the engine."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,18 +23,41 @@ class Team:
             dist.all_reduce(tensor)
         return tensor
 
-    def most(self, value: int) -> int:
+    def most_of_each(self, values: Sequence[int]) -> list[int]:
         if self.ranks.count == 1:
-            return value
-        tensor = torch.tensor(value, dtype=torch.int64, device=self.device)
+            return list(values)
+        tensor = torch.tensor([int(value) for value in values], dtype=torch.int64, device=self.device)
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
-        return int(tensor)
+        return tensor.tolist()
+
+    def most(self, value: int) -> int:
+        return self.most_of_each([value])[0]
 
     def least(self, value: int) -> int:
         return -self.most(-value)
 
     def any(self, value: bool) -> bool:
         return bool(self.most(int(value)))
+
+    def wait(self) -> None:
+        self.most(0)
+
+    def broadcast(self, tensor: Tensor, source: int) -> Tensor:
+        if self.ranks.count > 1:
+            dist.broadcast(tensor, source)
+        return tensor
+
+    def share(self, value: Any, source: int) -> Any:
+        box = [value]
+        if self.ranks.count > 1:
+            dist.broadcast_object_list(box, source)
+        return box[0]
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [value] * self.ranks.count
+        if self.ranks.count > 1:
+            dist.all_gather_object(values, value)
+        return values
 
 
 @contextmanager

@@ -1,16 +1,19 @@
-"""Starting and stopping the DeepSpeed engine. Whatever DeepSpeed does not document is touched only here."""
+"""The DeepSpeed engine and its optimizer's state. What DeepSpeed does not document is touched only here."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from pydantic import ValidationError
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from utils.errors import UserError
 from utils.model.trainable import ParameterGroup
 from utils.training.engine_config import Config
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def import_deepspeed() -> Any:
@@ -72,3 +75,67 @@ def stop_engine(engine: Any, optimizer: torch.optim.AdamW) -> None:
     engine.destroy()
     engine.module.zero_grad()
     optimizer.state.clear()
+
+
+def whole_weight(engine: Any, parameter: nn.Parameter) -> Tensor:
+    """Under ZeRO every rank must call this, as it must `whole_moment`."""
+    if engine.zero_optimization_stage() == 0:
+        return parameter
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    return safe_get_full_fp32_param(parameter)
+
+
+def link_moments(engine: Any) -> None:
+    """Needed before moments are read or set. By themselves, stages 1 and 2 link only the first group's."""
+    if engine.zero_optimization_stage() in (1, 2):
+        engine.optimizer._relink_hp_params_optimizer_state()
+
+
+def whole_moment(engine: Any, optimizer: torch.optim.Optimizer, parameter: nn.Parameter, name: str) -> Tensor:
+    if engine.zero_optimization_stage() == 0:
+        return optimizer.state[parameter][name]
+    from deepspeed.utils import safe_get_full_optimizer_state
+
+    return safe_get_full_optimizer_state(parameter, name)
+
+
+def count_updates(
+    engine: Any, optimizer: torch.optim.Optimizer, parameters: Iterable[nn.Parameter]
+) -> list[int]:
+    """Adam's count of steps. ZeRO updates flat buffers, and so all parameters alike."""
+    counts = {id(key): state["step"] for key, state in optimizer.state.items() if state}
+    if engine.zero_optimization_stage():
+        count = int(next(iter(counts.values()), 0))
+        return [count for _ in parameters]
+    return [int(counts.get(id(parameter), 0)) for parameter in parameters]
+
+
+def make_moments(engine: Any, optimizer: torch.optim.Optimizer, updates: dict[nn.Parameter, int]) -> None:
+    """Adam makes its state only in its first step, which is too late for filling it in."""
+    stage = engine.zero_optimization_stage()
+    if stage == 3:
+        updates = dict.fromkeys(engine.optimizer.fp32_partitioned_groups_flat, max(updates.values()))
+    elif stage:
+        updates = dict.fromkeys(engine.optimizer.single_partition_of_fp32_groups, max(updates.values()))
+    for tensor, count in updates.items():
+        optimizer.state[tensor] = {name: torch.zeros_like(tensor) for name in MOMENTS}
+        optimizer.state[tensor]["step"] = torch.tensor(count, dtype=torch.float32, device=tensor.device)
+    link_moments(engine)
+
+
+def set_moment(
+    engine: Any, optimizer: torch.optim.Optimizer, parameter: nn.Parameter, name: str, whole: Tensor
+) -> None:
+    from deepspeed.utils import safe_set_full_optimizer_state, safe_set_local_optimizer_state
+
+    stage = engine.zero_optimization_stage()
+    if stage == 0:
+        optimizer.state[parameter][name].copy_(whole)
+    elif stage < 3:
+        safe_set_full_optimizer_state(parameter, whole, name)
+    else:
+        # DeepSpeed's setter of whole tensors fails where the ranks do not divide the size.
+        ranks, rank = torch.distributed.get_world_size(), torch.distributed.get_rank()
+        shares = F.pad(whole.flatten(), (0, -whole.numel() % ranks)).view(ranks, -1)
+        safe_set_local_optimizer_state(parameter, shares[rank], name)

@@ -25,7 +25,9 @@ def _summed_loss(trainer: Trainer, examples: Examples, most: int | None) -> torc
         total = torch.zeros((), dtype=torch.float64, device=trainer.team.device)
         try:
             for group in trainer.groups(examples, range(len(examples)), most):
+                trainer.stopping.before_micro_batch()
                 total += trainer.engine(trainer.batch(examples, group))
+            trainer.stopping.after_micro_batches()
             return total
         except torch.OutOfMemoryError:
             pass  # handled outside, once the traceback has let go of the activations

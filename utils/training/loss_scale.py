@@ -33,3 +33,11 @@ class LossScale:
         self._good_steps += 1
         if self.enabled and self._good_steps % _GROW_AFTER_STEPS == 0:
             self.value = min(_LARGEST, self.value * 2)
+
+    def state(self) -> tuple[float, int] | None:
+        return (self.value, self._good_steps) if self.enabled else None
+
+    def restore(self, state: tuple[float, int] | None) -> None:
+        """With --dtype auto, another machine may have chosen another dtype."""
+        if self.enabled and state:
+            self.value, self._good_steps = state

@@ -37,9 +37,18 @@ class Planning:
 
 
 def plan_memory(
-    settings: Settings, size: ModelSize, data: PreparedData, steps: int, dtype: torch.dtype, team: Team
+    settings: Settings,
+    size: ModelSize,
+    data: PreparedData,
+    steps: int,
+    dtype: torch.dtype,
+    team: Team,
+    earlier: MemoryPlan | None = None,
 ) -> Planning:
-    """Every rank plans for the rank that has least, and so arrives at the same plan."""
+    """Every rank plans for the rank that has least, and so arrives at the same plan.
+
+    The `earlier` plan, that of a run which is being resumed, stands while it fits.
+    """
     lengths, ranks = data.train.lengths, team.ranks
     longest = int(lengths.max())
     sample = training_steps(
@@ -63,4 +72,8 @@ def plan_memory(
         if work.device == "cuda":
             memory.cap_gpu_memory(team.device, limit)
     limit, host_limit = team.least(limit), team.least(host_limit)
+    if earlier:
+        on_device, on_host = predict(size, work, earlier)
+        if on_device <= limit and on_host <= host_limit:
+            return Planning(size, work, earlier, limit)
     return Planning(size, work, make_plan(size, work, settings, limit, host_limit), limit)

@@ -20,6 +20,7 @@ from utils.training.distributed import Team
 from utils.training.engine import step_engine
 from utils.training.loss_scale import LossScale
 from utils.training.planning import Planning
+from utils.training.stopping import Stopping
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +47,12 @@ class StepResult:
 class Trainer:
     """`accumulate` only queues work on the device. `finish` is the one place in a step that waits for it."""
 
-    def __init__(self, engine: Any, team: Team, planning: Planning, max_grad_norm: float) -> None:
+    def __init__(
+        self, engine: Any, team: Team, planning: Planning, max_grad_norm: float, stopping: Stopping
+    ) -> None:
         self.engine, self.team, self.planning, self.max_grad_norm = engine, team, planning, max_grad_norm
+        self.stopping = stopping
+        self.dropout_seed = 0
         self.objective: Objective = engine.module
         self.parameters = [parameter for parameter in self.objective.parameters() if parameter.requires_grad]
         self.loss_scale = LossScale(self.parameters, enabled=self.objective.dtype == torch.float16)
@@ -87,11 +92,22 @@ class Trainer:
         weight = self.loss_scale.value * self.team.ranks.count / step.labels
         while True:
             batches = (step if step.plan == self.plan else self.stage(step.examples, step.chosen)).batches
+            self._seed_dropout()
+            losses = []
             try:
-                return torch.stack([self.backward(b, weight, b is batches[-1]) for b in batches]).sum()
+                for batch in batches:
+                    self.stopping.before_micro_batch()
+                    losses.append(self.backward(batch, weight, batch is batches[-1]))
+                return torch.stack(losses).sum()
             except torch.OutOfMemoryError:
                 pass  # handled outside, once the traceback has let go of the activations
             self.use_less_memory(recoverable=self.plan.zero_stage == 0)
+
+    def _seed_dropout(self) -> None:
+        """For every attempt at a step, so that a resumed run needs no generator's state."""
+        torch.default_generator.manual_seed(self.dropout_seed)
+        if self.team.device.type == "cuda":
+            torch.cuda.manual_seed(self.dropout_seed)
 
     def use_less_memory(self, recoverable: bool) -> None:
         """Under ZeRO the other ranks wait in a collective, and part of the gradient is already sent."""
@@ -113,6 +129,7 @@ class Trainer:
 
     def finish(self, step: StagedStep, loss_sum: Tensor) -> StepResult:
         while True:
+            self.stopping.after_micro_batches()
             grad_norm = step_engine(self.engine) if self.plan.zero_stage else self._step_unpartitioned()
             result = StepResult(float(self.team.sum(loss_sum)) / step.labels, grad_norm)
             if not result.skipped:

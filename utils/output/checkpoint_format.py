@@ -1,0 +1,92 @@
+"""One checkpoint on disk: safetensors and JSON, complete or absent, and the same under every layout."""
+
+import json
+import shutil
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from utils.errors import UserError
+from utils.output.folder import UNUSABLE, flush_to_disk
+
+VERSION = 1
+SHARD_BYTES = 2**28  # the most that saving holds in host memory, besides one tensor
+_MANIFEST, _STATE = "manifest.json", "state.json"
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if size + tensor.nbytes > SHARD_BYTES and shard:
+            yield shard
+            shard.clear()
+            size = 0
+        shard[name] = tensor.detach().cpu().contiguous()
+        size += tensor.nbytes
+    yield shard
+
+
+def write_checkpoint(path: Path, state: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> None:
+    partial = path.with_suffix(UNUSABLE)
+    try:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        for number, shard in enumerate(_shards(tensors), start=1):
+            save_file(shard, partial / f"tensors-{number:05}.safetensors")
+        (partial / _STATE).write_text(json.dumps(state))
+        files = {file.name: _checksum(file) for file in sorted(partial.iterdir())}
+        (partial / _MANIFEST).write_text(json.dumps({"version": VERSION, "crc32": files}, indent=2))
+        flush_to_disk(*partial.iterdir(), partial)
+        partial.rename(path)
+        flush_to_disk(path.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def find_damage(path: Path) -> str | None:
+    try:
+        manifest = json.loads((path / _MANIFEST).read_bytes())
+        if manifest["version"] != VERSION:
+            raise UserError(
+                f"{path} has format version {manifest['version']}, and this program reads version {VERSION}.",
+                "Resume with the release that wrote it, or add --overwrite_output_dir to start afresh.",
+            )
+        for name in sorted({_STATE, *manifest["crc32"], *(file.name for file in _tensor_files(path))}):
+            if _checksum(path / name) != manifest["crc32"][name]:
+                return f"{name} does not match its checksum"
+    except OSError as error:
+        return f"{Path(error.filename or path).name} cannot be read ({error.strerror})"
+    except (ValueError, KeyError, TypeError):
+        return f"{_MANIFEST} is garbled"
+    return None
+
+
+def _tensor_files(path: Path) -> list[Path]:
+    return sorted(path.glob("tensors-*.safetensors"))
+
+
+def read_state(path: Path) -> dict[str, Any]:
+    return json.loads((path / _STATE).read_bytes())
+
+
+@contextmanager
+def open_tensors(path: Path) -> Iterator[dict[str, Any]]:
+    """For each tensor's name, the open file that holds it."""
+    with ExitStack() as stack:
+        files = [stack.enter_context(safe_open(file, "pt")) for file in _tensor_files(path)]
+        yield {name: file for file in files for name in file.keys()}  # noqa: SIM118

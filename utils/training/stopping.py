@@ -1,0 +1,103 @@
+"""How the ranks agree, between micro-batches, to stop or to save."""
+
+import math
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from utils.training.distributed import Team
+
+# A vote waits for the device, so among several ranks there is one a step, and more only in a long step.
+SECONDS_BETWEEN_VOTES = 2
+_LAUNCHERS = {
+    *("deepspeed", "ds", "deepspeed.launcher.runner", "deepspeed.launcher.launch"),
+    *("torchrun", "torch.distributed.run"),
+}
+
+
+class StopAgreed(Exception):
+    """Raised on every rank at the same point. Weights and optimizer are those of the last finished step."""
+
+
+def _launchers() -> list[psutil.Process]:
+    found = []
+    with suppress(psutil.Error):
+        for parent in psutil.Process().parents()[:2]:
+            if not _LAUNCHERS.intersection(Path(word).name for word in parent.cmdline()[:4]):
+                break
+            found.append(parent)
+    return found
+
+
+def _has_ended(process: psutil.Process) -> bool:
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Stopping:
+    """A launcher may signal one rank only, so a signal is no more than this rank's vote."""
+
+    def __init__(self, team: Team) -> None:
+        self.team = team
+        self.agreed_signal = 0
+        self.save_at = math.inf  # on the monotonic clock
+        self.save_agreed = False
+        self._signal = 0
+        self._earlier_handlers: dict[int, Callable[..., Any] | int | None] = {}
+        # The deepspeed command dies of SIGTERM without passing it on.
+        self._launchers = _launchers()
+        self._looked_at = self._voted_at = time.monotonic()
+        self._since_vote, self._gap, self._next_gap = 0, 1, 1  # in micro-batches
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        for number, handler in self._earlier_handlers.items():
+            signal.signal(number, handler)
+
+    def listen(self) -> None:
+        """Until now there was nothing to lose, and a signal ended the run at once."""
+        for number in (signal.SIGTERM, signal.SIGINT):
+            self._earlier_handlers[number] = signal.signal(number, self._note)
+
+    def _note(self, number: int, frame: object) -> None:
+        self._signal = self._signal or number
+        if number == signal.SIGINT:
+            signal.signal(number, signal.default_int_handler)  # a second Ctrl-C does not wait
+
+    def before_micro_batch(self) -> None:
+        if self._since_vote >= self._gap or self.team.ranks.count == 1:
+            self._vote(working=True)
+        self._since_vote += 1
+
+    def after_micro_batches(self) -> None:
+        """At stage 0 another rank may have more micro-batches, whose votes this one must answer."""
+        while self._vote(working=False):
+            pass
+
+    def _vote(self, working: bool) -> bool:
+        """Returns whether any rank has micro-batches left."""
+        now = time.monotonic()
+        if now - self._looked_at > 1:
+            self._looked_at = now
+            if any(map(_has_ended, self._launchers)):
+                self._note(signal.SIGTERM, None)
+        votes = [self._signal, working, now >= self.save_at, -self._next_gap]
+        self.agreed_signal, anyone_working, save, gap = self.team.most_of_each(votes)
+        self.save_agreed, self._gap = bool(save), -gap
+        now = time.monotonic()
+        if self._since_vote:
+            seconds_each = max(now - self._voted_at, 1e-6) / self._since_vote
+            self._next_gap = max(1, int(SECONDS_BETWEEN_VOTES / seconds_each))
+        self._voted_at, self._since_vote = now, 0
+        if self.agreed_signal and anyone_working:
+            raise StopAgreed
+        return bool(anyone_working)
