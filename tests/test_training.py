@@ -44,7 +44,13 @@ each_layout = pytest.mark.parametrize(
 
 @pytest.fixture(scope="module")
 def model_folder(tmp_path_factory):
-    return cache(lambda architecture: write_model(tmp_path_factory.mktemp(architecture), architecture))
+    @cache
+    def folder(name):
+        architecture, _, activation = name.partition("+")
+        changes = {"activation_function": activation} if activation else {}
+        return write_model(tmp_path_factory.mktemp(architecture), architecture, **changes)
+
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -117,9 +123,10 @@ def test_two_ranks(layout, two_rank_outputs, assert_matches_plain_loop):
 @pytest.mark.parametrize(
     "layout",
     [
-        *(("opt", "lora", f"--zero_stage {stage} {SMALL}") for stage in range(4)),
-        ("opt", "lora", f"--zero_stage 2 --offload {CHECKPOINTED}"),
-        ("opt", "lora", f"--zero_stage 3 --offload {CHECKPOINTED}"),
+        # With ReLU, plain autocast itself strays from fp32 by more than these bounds.
+        *(("opt+gelu", "lora", f"--zero_stage {stage} {SMALL}") for stage in range(4)),
+        ("opt+gelu", "lora", f"--zero_stage 2 --offload {CHECKPOINTED}"),
+        ("opt+gelu", "lora", f"--zero_stage 3 --offload {CHECKPOINTED}"),
         ("llama", "full", f"--zero_stage 3 {CHECKPOINTED}"),
     ],
     ids=lambda layout: " ".join(layout).replace("--", ""),

@@ -71,7 +71,16 @@ def test_dropout_is_unbiased_independent_and_the_same_in_both_passes():
 
 @each_dtype
 def test_a_run_learns_the_same_without_them(dtype, flags):
-    flags += ["--lora_dim", 8, "--max_steps", 6, "--dtype", "bf16" if dtype == torch.bfloat16 else "fp16"]
+    flags += [
+        "--lora_dim",
+        8,
+        "--max_steps",
+        6,
+        "--learning_rate",
+        3e-3,
+        "--dtype",
+        "bf16" if dtype == torch.bfloat16 else "fp16",
+    ]
     fused, plain = (train_here(*flags, *more)["evaluations"] for more in ([], ["--no-compile"]))
     assert fused[-1]["loss"] == pytest.approx(plain[-1]["loss"], rel=2e-3)
     assert fused[-1]["loss"] < 0.97 * fused[0]["loss"]

@@ -6,9 +6,12 @@ import mmap
 import os
 import platform
 from functools import cache
+from pathlib import Path
 from typing import Any
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = 1, -1, -3, -4
+_FILE_MAPS = Path("/proc/self/map_files")
+_last_file_map: list[str] = []
 
 
 @cache
@@ -20,6 +23,7 @@ def grow_gpu_segments() -> None:
     """Micro-batches vary in size, which fragments fixed segments. Call this before torch is imported."""
     if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large tensors on the host
 
 
 def keep_freed_host_memory() -> None:
@@ -27,6 +31,16 @@ def keep_freed_host_memory() -> None:
     if libc := _glibc():
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        libc.mallopt(_M_MXFAST, 0)  # small blocks kept aside would stop large free ones from merging
+
+
+def return_freed_host_memory() -> None:
+    """Slower, but the heap no longer fragments, so a run that is close to its limit stays within it."""
+    if libc := _glibc():
+        libc.mallopt(_M_MMAP_MAX, 2**16)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
+    release_freed_memory()
 
 
 def release_freed_memory() -> None:
@@ -43,11 +57,18 @@ def drop_file_pages(tensor: Any) -> None:
     libc = _glibc()
     start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
     size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-    if libc and size > 2**18 and tensor.is_contiguous() and _maps_a_file(start):
+    is_borrowed = tensor.is_contiguous() and not tensor.untyped_storage().resizable()
+    if libc and size > 0 and is_borrowed and _maps_a_file(start):
         libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 def _maps_a_file(address: int) -> bool:
-    with os.scandir("/proc/self/map_files") as entries:
-        spans = ([int(bound, 16) for bound in entry.name.split("-")] for entry in entries)
-        return any(low <= address < high for low, high in spans)
+    def holding(names: list[str]) -> list[str]:
+        spans = ((name, *(int(bound, 16) for bound in name.split("-"))) for name in names)
+        return [
+            name for name, low, high in spans if low <= address < high and (_FILE_MAPS / name).is_symlink()
+        ]
+
+    # Listing them all is slow, and the next tensor is usually in the same file.
+    _last_file_map[:] = holding(_last_file_map) or holding([entry.name for entry in _FILE_MAPS.glob("*")])
+    return bool(_last_file_map)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import AttentionInterface
 
-from utils.model.kernels.gate import agrees, triton_serves
+from utils.model.kernels.gate import agrees, generation, triton_serves
 
 PACKED_ATTENTION = "step1_packed"
 # On a CPU, plain 16-bit products are more than twice as fast as the fused kernel. They keep the
@@ -165,7 +165,7 @@ def choose_kernel(query: Tensor, key: Tensor, value: Tensor, options: Options) -
     if query.is_cuda and not options.softcap:
         is_plain, narrow = not options.dropout and options.window is None, query.dtype != torch.float32
         # Ours is tuned for Hopper, and has been measured on nothing else.
-        on_hopper = torch.cuda.get_device_capability(query.device)[0] == 9
+        on_hopper = generation(query.device) == 9
         fits_ours = on_hopper and query.shape[-1] == value.shape[-1] in (16, 32, 64, 128)
         candidates: dict[Kernel, bool] = {
             short_tiles: is_plain and narrow and fits_ours and triton_serves(query),

@@ -21,6 +21,11 @@ def find_blocks(model: nn.Module) -> tuple[str, nn.ModuleList]:
     return max(lists, key=lambda entry: sum(full_shape(p).numel() for p in entry[1].parameters()))
 
 
+def _compile(forward: Callable[..., Any]) -> Callable[..., Any]:
+    # Dynamic floats would become CPU tensors, for whose sake Inductor spends a minute on C++.
+    return torch._dynamo.config.patch(specialize_float=True)(torch.compile(forward, dynamic=True))
+
+
 class BlockRunner:
     """Takes over each block's `forward`. Its settings may change between any two micro-batches."""
 
@@ -42,7 +47,7 @@ class BlockRunner:
             forward = plain
             # The blocks share one compilation. A first block whose input is frozen would need its own.
             if self.compiled and arguments and arguments[0].requires_grad:
-                forward = compiled = compiled or torch.compile(plain, dynamic=True)
+                forward = compiled = compiled or _compile(plain)
             if index < self.recomputed:
                 return checkpoint(forward, *arguments, use_reentrant=False, **keywords)
             return forward(*arguments, **keywords)

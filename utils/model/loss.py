@@ -146,7 +146,12 @@ class _ChunkedLoss(torch.autograd.Function):
             if d_bias is not None:
                 d_bias += gradient[:, :vocabulary].sum(0, dtype=torch.float32)
             del gradient
-        ctx.gradients = [d_hidden, d_weight[:vocabulary] if d_weight is not None else None, d_bias]
+        # Autograd adds a tied embedding's gradient in place, but not to a view.
+        ctx.gradients = [
+            d_hidden,
+            d_weight[:vocabulary] if filling and d_weight is not None else d_weight,
+            d_bias,
+        ]
         return loss
 
     @staticmethod

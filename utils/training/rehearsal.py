@@ -7,7 +7,7 @@ import torch
 from utils.data.examples import Examples
 from utils.data.packing import MicroBatch
 from utils.data.prepare import PreparedData
-from utils.machine import memory
+from utils.machine import allocator, memory
 from utils.model.comparison import choose_path, relative_error
 from utils.model.kernels import gate
 from utils.model.opt_block import has_scheduled_blocks
@@ -16,7 +16,7 @@ from utils.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 # On a CPU the trial costs seconds, so it is kept for plans that use more than this share of the memory.
-_TIGHT = 0.85
+_TIGHT = 0.8
 # In parameters times tokens. Our kernels take seconds to compile, once, and are kept from smoke tests
 # only. torch.compile takes minutes, which about a quarter of an hour on an H100 repays.
 _WORK_FOR_KERNELS = 1e14
@@ -48,6 +48,8 @@ def _confirm_memory(trainer: Trainer, examples: Examples) -> None:
     on_gpu = team.device.type == "cuda"
     if not on_gpu and planning.predicted_bytes < _TIGHT * planning.limit_bytes:
         return
+    if not on_gpu:
+        allocator.return_freed_host_memory()
     trainer.objective.train()
     # Restored afterwards, so that dropout does not depend on whether there was a trial.
     with torch.random.fork_rng([team.device] if on_gpu else []):

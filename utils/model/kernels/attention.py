@@ -12,10 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# The tile that a program owns, the tiles that it walks over, and Triton's own options.
-FORWARD = {"OWN": 64, "STEP": 64, "num_warps": 4, "num_stages": 2}
-QUERY_GRADIENT = {"OWN": 64, "STEP": 64, "num_warps": 4, "num_stages": 2}
-KEY_GRADIENT = {"OWN": 64, "STEP": 64, "num_warps": 4, "num_stages": 2}
+# The tile that a program owns, the tiles that it walks over, and Triton's own options. The best of seven
+# settings on an H100, for all three kernels and heads of 64 and 128.
+_TILES = {"OWN": 64, "STEP": 32, "num_warps": 4, "num_stages": 3}
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -133,10 +132,10 @@ def _key_gradient(
     tl.store(_tile(dV + shared, columns, KEY_HEADS, SIZE), d_value, columns[:, None] < length)
 
 
-def _launch(kernel: Any, tiles: dict[str, int], heads: int, ctx: Any, *tensors: Tensor) -> None:
+def _launch(kernel: Any, heads: int, ctx: Any, *tensors: Tensor) -> None:
     query, key, boundaries = tensors[0], tensors[1], tensors[-1]
-    grid = (triton.cdiv(ctx.longest, tiles["OWN"]), heads, len(boundaries) - 1)
-    kernel[grid](*tensors, ctx.scale, query.shape[1], key.shape[1], query.shape[2], **tiles)
+    grid = (triton.cdiv(ctx.longest, _TILES["OWN"]), heads, len(boundaries) - 1)
+    kernel[grid](*tensors, ctx.scale, query.shape[1], key.shape[1], query.shape[2], **_TILES)
 
 
 class Attention(torch.autograd.Function):
@@ -147,7 +146,7 @@ class Attention(torch.autograd.Function):
         query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
         out, log_totals = torch.empty_like(query), query.new_empty(query.shape[:2], dtype=torch.float32)
         ctx.longest, ctx.scale = longest, scale
-        _launch(_forward, FORWARD, query.shape[1], ctx, query, key, value, out, log_totals, boundaries)
+        _launch(_forward, query.shape[1], ctx, query, key, value, out, log_totals, boundaries)
         ctx.save_for_backward(query, key, value, out, log_totals, boundaries)
         return out
 
@@ -157,8 +156,6 @@ class Attention(torch.autograd.Function):
         d_out, inputs = d_out.contiguous(), (query, key, value)
         d_query, d_key, d_value = map(torch.empty_like, inputs)
         per_query = (log_totals, torch.empty_like(log_totals), boundaries)
-        _launch(
-            _query_gradient, QUERY_GRADIENT, query.shape[1], ctx, *inputs, out, d_out, d_query, *per_query
-        )
-        _launch(_key_gradient, KEY_GRADIENT, key.shape[1], ctx, *inputs, d_out, d_key, d_value, *per_query)
+        _launch(_query_gradient, query.shape[1], ctx, *inputs, out, d_out, d_query, *per_query)
+        _launch(_key_gradient, key.shape[1], ctx, *inputs, d_out, d_key, d_value, *per_query)
         return d_query, d_key, d_value, None, None, None

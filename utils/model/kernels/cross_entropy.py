@@ -46,6 +46,6 @@ def cross_entropy(logits: Tensor, labels: Tensor, gradient: Tensor | None) -> Te
     losses = logits.new_empty(len(logits), dtype=torch.float32)
     _kernel[(len(logits),)](
         logits, labels, losses, logits if gradient is None else gradient, gradient is not None,
-        logits.shape[1], logits.stride(0), BLOCK=16384, num_warps=32,
+        logits.shape[1], logits.stride(0), BLOCK=32768, num_warps=32,
     )  # fmt: skip
     return losses.sum()

@@ -37,11 +37,16 @@ def _triton_starts() -> bool:
     return True
 
 
+@cache
+def generation(device: torch.device) -> int:
+    return torch.cuda.get_device_capability(device)[0]
+
+
 def triton_serves(tensor: Tensor) -> bool:
     """Not under torch.compile, which fuses the plain path itself."""
     if not (_triton_allowed and tensor.is_cuda) or torch.compiler.is_compiling():
         return False
-    return torch.cuda.get_device_capability(tensor.device) >= (8, 0) and _triton_starts()
+    return generation(tensor.device) >= 8 and _triton_starts()
 
 
 def agrees(
