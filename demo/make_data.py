@@ -21,7 +21,7 @@ PHRASES = (
     "Let's make it {} today.",
 )
 TRAIN_ORDERS, TEST_ORDERS, ASKED = 150, 30, 4
-WORDINGS = 3  # of each training order
+WORDINGS = 2  # of each training order
 
 
 def make_row(count: str, size: str, item: str, phrase: str) -> dict[str, str]:

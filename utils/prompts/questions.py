@@ -4,6 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from utils.data.files import read_rows
+from utils.data.records import optional_text
 from utils.data.shapes import PROMPTS
 from utils.errors import UserError
 
@@ -32,19 +33,19 @@ BUILT_IN = {
 }
 
 
-def _column(columns: Collection[str]) -> str | None:
-    return next((name for name in (*PROMPTS, "text") if name in columns), None)
+def _column(columns: Collection[str]) -> str:
+    return next((name for name in (*PROMPTS, "text") if name in columns), "")
 
 
 def read_prompts(path: Path, notes: list[str]) -> list[str]:
     """Whatever is passed over gets a line in `notes`."""
-    rows = list(read_rows(path, lambda columns: _column(columns) is not None, notes))
+    rows = list(read_rows(path, lambda columns: bool(_column(columns)), notes))
     column = _column({name for _, row in rows for name in row})
     prompts = []
     for place, row in rows if column else ():
-        prompt = row.get(column or "") or ""
-        if not isinstance(prompt, str):
+        if isinstance(row.get(column), dict | list | bytes):
             raise UserError(f"{place}: {column} is not text.", "Give each prompt as one string.")
+        prompt = optional_text(row.get(column), column)
         if any("\ud800" <= character <= "\udfff" for character in prompt):
             raise UserError(f"{place}: {column} holds half of a character.", "Remove it or complete it.")
         if prompt.strip():
