@@ -214,16 +214,17 @@ def test_text_is_shown_inert_and_in_straight_columns():
 
 
 def test_the_script_shows_both_answers_from_any_folder(base, chat_model, tmp_path):
-    (tmp_path / "mine.txt").write_text(PROMPTS[0])
+    (tmp_path / "mine.txt").write_text(f"é\n{PROMPTS[0]}", encoding="utf-8")
     script = [ROOT / "evaluation_scripts/run_prompt.sh", base, chat_model]
     done = subprocess.run(
         ["bash", *script, "--prompts", "mine.txt", "--max_new_tokens", "8"],
         cwd=tmp_path,
-        env=os.environ | {"PYTHON": sys.executable, "COLUMNS": "120"},
+        env=os.environ | {"PYTHON": sys.executable, "COLUMNS": "120", "PYTHONIOENCODING": "ascii"},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    _, left, right, _ = [line for line in done.stdout.splitlines() if line.startswith("│")][-1].split("│")
+    assert r"Prompt 1: \xe9" in done.stdout
+    _, left, right, _ = [line for line in done.stdout.splitlines() if line.startswith("|")][-1].split("|")
     assert generated(reference.load(base), "\n\nHuman: {}\n\nAssistant:")[0][0] in left
     assert generated(reference.load(chat_model), "w90 {} </s> w91")[0][0] in right

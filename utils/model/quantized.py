@@ -100,6 +100,7 @@ def _thin_product(layer: Any, x: Tensor, factor: Tensor, bias: Tensor | None) ->
 def _forward(self: Any, x: Tensor) -> Tensor:
     outputs, inputs = self.unpacked_shape
     rows = operand(x, compute_dtype(x)).view(-1, inputs)
+    start: Tensor | None
     if isinstance(self, LinearLayer_LoRA):
         hidden = _thin_product(self, self.lora_dropout(rows), self.lora_right_weight, None)
         start = _thin_product(self, hidden * self.lora_scaling, self.lora_left_weight, self.bias)
@@ -132,7 +133,16 @@ def pack(layer: Any, dtype: torch.dtype, device: torch.device) -> None:
     """Rounds to `dtype` first and packs rows of inputs, which gives the values that transformers loads."""
     weight = layer.weight.data.to(device).to(dtype)
     weight = (weight.T if _is_in_by_out(layer) else weight).contiguous()
-    packed, state = _bitsandbytes().quantize_4bit(weight, blocksize=_BLOCK, quant_type="nf4")
+    try:
+        packed, state = _bitsandbytes().quantize_4bit(weight, blocksize=_BLOCK, quant_type="nf4")
+    except RuntimeError as error:
+        # It imports without its native library, and says so only at the first call.
+        if "bitsandbytes" not in str(error):
+            raise
+        raise UserError(
+            f"bitsandbytes cannot run on {device}: {' '.join(str(error).split())[:300]}",
+            "`python -m bitsandbytes` shows more. Install a build for torch's CUDA version.",
+        ) from error
     layer.weight = nn.Parameter(packed, requires_grad=False)
     layer.weight_scales = nn.Parameter(state.absmax, requires_grad=False)
     layer.unpacked_shape, layer.unpacked_dtype = tuple(weight.shape), dtype

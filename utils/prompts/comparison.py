@@ -16,7 +16,7 @@ from utils.prompts.options import Options
 from utils.prompts.respondent import encode_prompt, find_respondent
 
 _TITLES = ("Baseline", "Fine-tuned")
-_CUT = " […]"
+_CUT = " [...]"
 
 
 @dataclass(frozen=True)
