@@ -33,7 +33,8 @@ def read_figures(
         "timed_tokens": tokens,
         "step_rates": [step["tokens"] / step["seconds"] for step in timed],
         "warmup_seconds": sum(step["seconds"] for step in steps[: options.warmup_steps]),
-        "run_seconds": wall_seconds - summary["save_seconds"],  # the peers save nothing
+        # The peers save nothing.
+        "run_seconds": wall_seconds - summary["save_seconds"] - summary.get("checkpoint_seconds", 0),
         "eval_tokens_per_second": facts["eval_tokens"] / last["seconds"],
         "initial_loss": first["loss"],
         "final_loss": last["loss"],

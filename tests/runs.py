@@ -106,6 +106,12 @@ def launcher(name, ranks=1):
     }[name]
 
 
+def node_launcher(number, port):
+    """One of two, with one rank each."""
+    where = ["--nnodes=2", f"--node_rank={number}", "--master_addr=127.0.0.1", f"--master_port={port}"]
+    return [sys.executable, "-m", "torch.distributed.run", *where]
+
+
 def _process_options(gpu, env):
     inherited = {k: v for k, v in os.environ.items() if k not in ("LOCAL_RANK", "DS_ACCELERATOR")}
     hidden = {} if gpu else {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from tests import reference
 from tests.resuming import RECIPE, assert_identical, assert_same_update, checkpoints_in, summary_of
-from tests.runs import free_port, signal_in, started, team, train_here
+from tests.runs import free_port, node_launcher, signal_in, started, team, train_here
 from tests.tiny import write_data
 from utils.errors import Stopped, UserError
 from utils.output import merged
@@ -86,8 +86,7 @@ def nodes(recipe, tmp_path_factory):
     with ExitStack() as stack:
         launchers = []
         for number, home in enumerate(homes):
-            words = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--node_rank={number}"]
-            words += ["--master_addr=127.0.0.1", f"--master_port={port}", "-m", "tests.test_nodes", home]
+            words = [*node_launcher(number, port), "-m", "tests.test_nodes", home]
             words += [*recipe, "--data_path", write_data(home / "data")]
             launchers.append(
                 stack.enter_context(started(*words, env={"XDG_CACHE_HOME": str(home / "cache")}))

@@ -67,7 +67,7 @@ def again(recipe, _stopped, out):
 @pytest.mark.parametrize(
     "layout",
     [
-        "--zero_stage 0",
+        "--zero_stage 0 --lora_dropout 0.1",
         "--zero_stage 1 --dtype bf16",
         "--zero_stage 2 --offload --lora_dim 0",
         "--zero_stage 3 --gradient_checkpointing --add_eot_token --only_optimize_lora",

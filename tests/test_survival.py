@@ -11,7 +11,17 @@ import psutil
 import pytest
 
 from tests.resuming import RECIPE, all_faults, assert_identical, checkpoints_in, summary_of
-from tests.runs import ROOT, command, launcher, logged, signal_in, started, train_here
+from tests.runs import (
+    ROOT,
+    command,
+    free_port,
+    launcher,
+    logged,
+    node_launcher,
+    signal_in,
+    started,
+    train_here,
+)
 from utils.errors import Stopped
 
 ENDLESS = [*RECIPE, "--max_steps", 10**6, "--print_loss"]
@@ -92,6 +102,16 @@ def test_one_rank_of_two_dying_ends_the_run_which_then_resumes(name, victim, fla
     with signal_in(saved + 2), pytest.raises(Stopped), caplog.at_level("INFO"):
         train_here(*flags)
     assert f"Resuming after step {saved}," in caplog.text
+
+
+@all_faults
+def test_a_node_whose_peer_dies_ends_by_itself(flags, tmp_path):
+    port, run = free_port(), ["main.py", *flags, *ENDLESS, "--zero_stage", 3, "--output_dir"]
+    with started(*node_launcher(0, port), *run, tmp_path / "first") as first:
+        with started(*node_launcher(1, port), *run, tmp_path / "second"):
+            ranks_in_training(first)
+        said = first.communicate(timeout=120)[0]
+    assert first.returncode != 0 and "Rank 0 lost its connection" in said, said
 
 
 @all_faults

@@ -35,7 +35,7 @@ def make_figure(rows: list[dict[str, Any]]) -> Any:
     from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
     figure = Figure(figsize=(12, 6.5))
-    figure.subplots_adjust(left=0.06, right=0.98, top=0.94, bottom=0.08, wspace=0.24, hspace=0.36)
+    figure.subplots_adjust(left=0.07, right=0.98, top=0.94, bottom=0.08, wspace=0.24, hspace=0.36)
     panels = figure.subplot_mosaic([["loss", "loss", "ppl"], ["rate", "norm", "speed"]])
     steps, tokens = _series(rows, "tokens")
     _plot_steps(panels["loss"], *_series(rows, "loss"))

@@ -162,6 +162,7 @@ class Checkpoints:
             for path in self._damaged:
                 shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
                 path.rename(path.with_suffix(".damaged"))
+            folder.discard_checkpoints(self.output, keep=KEPT)  # a run may have been killed before it could
             if not self.resumed and (free := free_bytes(self.output)) < KEPT * self._bytes:
                 sizes = f"each takes {self._bytes / GIB:.1f} GiB, and {free / GIB:.1f} GiB are free"
                 log.warning("WARNING: %s has no room for two checkpoints: %s.", self.output, sizes)

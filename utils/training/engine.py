@@ -1,6 +1,7 @@
 """The DeepSpeed engine and its optimizer's state. What DeepSpeed does not document is touched only here."""
 
 import logging
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -19,6 +20,9 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 def import_deepspeed() -> Any:
     """After the process group is up, because importing DeepSpeed fixes its choice of device."""
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
+    warnings.filterwarnings(
+        "ignore", "`torch.distributed.* is deprecated", FutureWarning
+    )  # DeepSpeed's calls
     import deepspeed
 
     # On a CPU, DeepSpeed would otherwise spend a minute compiling a shared-memory transport.
