@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from lora import lora_layers
 from tests import reference
-from tests.runs import DEVICE, train_here, train_on_two_ranks
+from tests.runs import DEVICE, signal_in, train_here, train_on_two_ranks
 from tests.test_lora_flags import STEPS, write_adapter
 from tests.tiny import PRECISIONS, error, make_model, write_model
-from utils.errors import UserError
+from utils.errors import Stopped, UserError
 from utils.machine.memory_plan import MemoryPlan, Workload, predict
 from utils.model import quantized
 from utils.model.loading import place
@@ -88,6 +88,20 @@ def test_two_ranks_under_zero_3_match_one(flags, tmp_path):
     tokens = torch.arange(3, 30)[None]
     got, want = (reference.load(tmp_path / name)(input_ids=tokens).logits for name in ("two", "out"))
     assert error(got, want) < 1e-5
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="a GPU's kernels do not promise the same bits")
+@pytest.mark.parametrize("layout", ["--zero_stage 1", "--zero_stage 3 --offload"])
+def test_a_stopped_run_resumes_bit_for_bit(layout, flags, opt_folder, tmp_path):
+    start = write_adapter(opt_folder, tmp_path / "start", lora_dropout=0.1)
+    run = [*flags, *STEPS, "--init_adapter", start, "--load_in_4bit", "--dtype", "bf16", *layout.split()]
+    train_here(*run, "--output_dir", tmp_path / "whole")
+    with signal_in(3), pytest.raises(Stopped):
+        train_here(*run)
+    assert any((tmp_path / "out/checkpoints").iterdir())
+    train_here(*run)
+    got, want = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("out", "whole"))
+    assert got == want
 
 
 @pytest.mark.parametrize("compiled", [False, True])
