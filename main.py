@@ -4,7 +4,7 @@
 import gc
 
 from utils.console import run_and_explain, start_log
-from utils.machine.allocator import grow_gpu_segments
+from utils.machine.allocator import configure_torch_allocators
 from utils.machine.device_check import start_device_check
 from utils.machine.ranks import Ranks
 from utils.output.folder import check_folder, check_writable
@@ -28,7 +28,7 @@ def main(ranks: Ranks) -> None:
     if ranks.is_first and settings.enable_tensorboard:
         check_writable(settings.tensorboard_path, "--tensorboard_path")
 
-    grow_gpu_segments()
+    configure_torch_allocators()
     with start_device_check(settings, ranks) as device_check:
         # Imported only now, so that the checks above answer at once, and the probe's start overlaps ours.
         gc.disable()

@@ -19,8 +19,9 @@ def _glibc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
-def grow_gpu_segments() -> None:
-    """Micro-batches vary in size, which fragments fixed segments. Call this before torch is imported."""
+def configure_torch_allocators() -> None:
+    """Call this before torch is imported."""
+    # Micro-batches vary in size, which would fragment the GPU's fixed segments.
     if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large tensors on the host
@@ -63,12 +64,11 @@ def drop_file_pages(tensor: Any) -> None:
 
 
 def _maps_a_file(address: int) -> bool:
-    def holding(names: list[str]) -> list[str]:
-        spans = ((name, *(int(bound, 16) for bound in name.split("-"))) for name in names)
-        return [
-            name for name, low, high in spans if low <= address < high and (_FILE_MAPS / name).is_symlink()
-        ]
+    def holds(name: str) -> bool:
+        low, high = (int(bound, 16) for bound in name.split("-"))
+        return low <= address < high and (_FILE_MAPS / name).is_symlink()
 
     # Listing them all is slow, and the next tensor is usually in the same file.
-    _last_file_map[:] = holding(_last_file_map) or holding([entry.name for entry in _FILE_MAPS.glob("*")])
+    if not any(map(holds, _last_file_map)):
+        _last_file_map[:] = filter(holds, (entry.name for entry in _FILE_MAPS.glob("*")))
     return bool(_last_file_map)

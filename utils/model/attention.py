@@ -38,7 +38,7 @@ class Options:
 
 
 # Each kernel maps [tokens, heads, head size] queries, keys and values to an output of that layout.
-Kernel = Callable[[Tensor, Tensor, Tensor, Packing, Options], Tensor]
+Kernel = Callable[..., Tensor]
 
 
 def _spread_heads(tensor: Tensor, heads: int) -> Tensor:

@@ -15,12 +15,9 @@ _SAMPLE_ROWS = slice(16)
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    # An odd stride, so as not to stay in one column.
-    return (
-        tensor.detach()
-        .flatten()[:: tensor.numel() // _SAMPLE_ELEMENTS | 1]
-        .to("cpu", torch.float32, copy=True)
-    )
+    # One span, since a stride would read the whole of a mapped file. The first rows are special tokens'.
+    start = max(0, tensor.numel() - _SAMPLE_ELEMENTS) // 2
+    return tensor.detach().flatten()[start : start + _SAMPLE_ELEMENTS].to("cpu", torch.float32, copy=True)
 
 
 def sample_start(model: nn.Module) -> dict[str, Tensor]:

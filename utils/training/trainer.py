@@ -145,11 +145,10 @@ class Trainer:
         norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
         if self.max_grad_norm:
             torch.nn.utils.clip_grads_with_norm_(self.parameters, self.max_grad_norm, norm)
-        if math.isfinite(value := float(norm)):
-            self.engine.step()
-        else:
-            self.engine.zero_grad()
-        return value
+        # The fused kernel skips the update on this flag, so the host need not wait to learn the norm first.
+        self.engine.optimizer.found_inf = norm.isfinite().logical_not().float()
+        self.engine.step()
+        return float(norm)
 
     def worst_batch(self, examples: Examples) -> MicroBatch:
         """The longest examples, as many as the largest micro-batch could hold."""
