@@ -118,9 +118,11 @@ def _process_options(gpu, env):
     return {"cwd": ROOT, "env": inherited | hidden | (env or {}), "text": True}
 
 
-def command(*arguments, gpu=False, env=None):
+def command(*arguments, gpu=False, env=None, cwd=ROOT):
     words = [sys.executable, *map(str, arguments)]
-    return subprocess.run(words, capture_output=True, timeout=500, **_process_options(gpu, env))
+    return subprocess.run(
+        words, capture_output=True, timeout=500, **_process_options(gpu, env) | {"cwd": cwd}
+    )
 
 
 @contextmanager

@@ -157,11 +157,13 @@ def fine_tune(job: Job, device: Device, ranks: Ranks) -> None:
             log.info("All checks passed.")
             return
 
+        allocator.return_freed_host_memory()
         model = open_model(job.config, settings)
         checkpoints.check_model(model)
         groups = _make_trainable(model, job.tokenizer, settings)
         origin = Origin.of(model, dtype)
         figures = _train_model(model, groups, job, steps, dtype, planning, config, checkpoints, stopping)
+        allocator.return_freed_host_memory()
         allocator.release_freed_memory()
 
         summary: dict[str, Any] = {

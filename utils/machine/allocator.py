@@ -36,12 +36,11 @@ def keep_freed_host_memory() -> None:
 
 
 def return_freed_host_memory() -> None:
-    """Slower, but the heap no longer fragments, so a run that is close to its limit stays within it."""
+    """Slower, but the heap does not fragment: for loading, saving, and training close to the limit."""
     if libc := _glibc():
         libc.mallopt(_M_MMAP_MAX, 2**16)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
-    release_freed_memory()
 
 
 def release_freed_memory() -> None:

@@ -78,6 +78,9 @@ def save_adapter(model: Any, base_name: str, folder: Path | None) -> None:
         "modules_to_save": whole_modules or None,
         "inference_mode": True,
     }
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if embeddings.weight is head.weight and embeddings in map(model.get_submodule, whole_modules):
+        config["ensure_weight_tying"] = True
     folder.mkdir()
     metadata = {"format": "pt"} | (_ON_4BIT if layers_to_pack(model) else {})
     save_file(tensors, folder / _WEIGHTS_NAME, metadata=metadata)

@@ -50,6 +50,7 @@ def _confirm_memory(trainer: Trainer, examples: Examples) -> None:
         return
     if not on_gpu:
         allocator.return_freed_host_memory()
+        allocator.release_freed_memory()
     trainer.objective.train()
     # Restored afterwards, so that dropout does not depend on whether there was a trial.
     with torch.random.fork_rng([team.device] if on_gpu else []):
