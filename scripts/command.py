@@ -3,7 +3,10 @@ programs in `step1_sft/app/`. They run as scripts, so that their own `utils` com
 """
 
 import argparse
+import base64
+import json
 import os
+import socket
 import sys
 from pathlib import Path
 
@@ -12,6 +15,20 @@ USAGE = """\
 step1-sft [--num_gpus N] FLAGS   fine-tune, on N GPUs of this machine
 step1-sft prompt_eval FLAGS      compare two models' answers
 """
+
+
+def _launcher(ranks: int, parser: argparse.ArgumentParser) -> list[str]:
+    """What the deepspeed command starts on a node. That command would ignore CUDA_VISIBLE_DEVICES."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    devices = visible.split(",") if visible else [str(index) for index in range(ranks)]
+    if len(devices) < ranks:
+        parser.error(f"--num_gpus is {ranks}, but CUDA_VISIBLE_DEVICES names only {len(devices)}")
+    world = base64.urlsafe_b64encode(json.dumps({"localhost": devices[:ranks]}).encode()).decode()
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        options = [f"--world_info={world}", f"--master_port={unused.getsockname()[1]}", "--log_level=warning"]
+    # -P keeps the working folder off the launcher's module path.
+    return ["-P", "-m", "deepspeed.launcher.launch", *options]
 
 
 def python_arguments(arguments: list[str]) -> list[str]:
@@ -26,15 +43,7 @@ def python_arguments(arguments: list[str]) -> list[str]:
     if {"-h", "--help"} & set(flags):
         print(USAGE, flush=True)
     elif given.num_gpus > 1:
-        # -P keeps the working folder off the launcher's module path, and port 0 picks a free port.
-        launcher = ["-P", "-m", "torch.distributed.run", f"--nproc-per-node={given.num_gpus}"]
-        return [
-            *launcher,
-            "--rdzv-backend=c10d",
-            "--rdzv-endpoint=127.0.0.1:0",
-            "--local-addr=127.0.0.1",
-            *program,
-        ]
+        return [*_launcher(given.num_gpus, parser), *program]
     return program
 
 
