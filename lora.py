@@ -56,7 +56,9 @@ def compute_dtype(weight: Tensor) -> torch.dtype:
 
 def operand(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """`tensor` as BLAS wants it: in `dtype`, dense and aligned. Copies only if it is not."""
-    tensor = tensor.to(dtype).contiguous()
+    if tensor.dtype != dtype:
+        return tensor.to(dtype, memory_format=torch.contiguous_format)
+    tensor = tensor.contiguous()
     # DeepSpeed slices parameters out of flat buffers, at any offset.
     if not torch.compiler.is_compiling() and tensor.data_ptr() % _ALIGNMENT_BYTES:
         return tensor.clone()
@@ -101,6 +103,19 @@ def _side_by_side(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat(list(tensors), dim=1) if len(tensors) > 1 else tensors[0]
 
 
+def _apart(tensor: Tensor, count: int) -> Sequence[Tensor]:
+    return tensor.chunk(count, dim=1) if count > 1 else (tensor,)
+
+
+def _narrow_adapters(rights: Sequence[Tensor], lefts: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    return [operand(tensor, dtype) for tensor in (_side_by_side(rights), *lefts)]
+
+
+def _without_autocast(like: Tensor) -> AbstractContextManager[Any]:
+    kind = like.device.type
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+
+
 def _weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, in_by_out: bool) -> Tensor:
     return wide_product(x.T, grad, weight.dtype) if in_by_out else wide_product(grad.T, x, weight.dtype)
 
@@ -126,9 +141,9 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x,), (needs_x, needs_weight, needs_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
         grad = operand(grad, grad.dtype)
-        with torch.autocast(grad.device.type, enabled=False):
+        with _without_autocast(grad):
             return (
-                grad @ _matrix(ctx.weight, grad.dtype, ctx.in_by_out).T if needs_x else None,
+                grad @ _matrix(ctx.weight, grad.dtype, not ctx.in_by_out) if needs_x else None,
                 _weight_gradient(x, grad, ctx.weight, ctx.in_by_out) if needs_weight else None,
                 _bias_gradient(grad, ctx.bias) if needs_bias else None,
                 None,
@@ -148,50 +163,53 @@ class _AdaptedLinears(torch.autograd.Function):
         ctx.parameters, ctx.scaling, ctx.in_by_out = parameters, scaling, in_by_out
         weights, biases, rights, lefts = (parameters[first::4] for first in range(4))
         dtype, branch = x.dtype, x if dropped is None else dropped
-        hidden = branch @ operand(_side_by_side(rights), dtype) * scaling
-        ctx.save_for_backward(x if any(weight.requires_grad for weight in weights) else None, branch, hidden)
+        narrow = _narrow_adapters(rights, lefts, dtype)
+        hidden = branch @ narrow[0] * scaling
+        ctx.save_for_backward(
+            x if any(weight.requires_grad for weight in weights) else None,
+            branch,
+            hidden,
+            *(() if is_partitioned(weights[0]) else narrow),
+        )
         ctx.shared_input = dropped is None
         outputs = []
-        for part, weight, bias, left in zip(hidden.chunk(len(lefts), 1), weights, biases, lefts, strict=True):
+        for part, weight, bias, left in zip(
+            _apart(hidden, len(lefts)), weights, biases, narrow[1:], strict=True
+        ):
             shift = None if bias is None else operand(bias, dtype)
-            matrix = _matrix(weight, dtype, in_by_out)
-            outputs.append(_products()(part, operand(left, dtype), 1.0, shift, [x], [matrix]))
+            outputs.append(_products()(part, left, 1.0, shift, [x], [_matrix(weight, dtype, in_by_out)]))
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
-        x, branch, hidden = ctx.saved_tensors
+        x, branch, hidden, *narrow = ctx.saved_tensors
         weights, biases, rights, lefts = (ctx.parameters[first::4] for first in range(4))
         dtype, count, needs = hidden.dtype, len(given), ctx.needs_input_grad
+        right, *narrow_lefts = narrow or _narrow_adapters(rights, lefts, dtype)
         grads = [operand(grad, dtype) for grad in given]
         d_x = d_dropped = None
         d_parameters: list[Tensor | None] = []
-        with torch.autocast(hidden.device.type, enabled=False):
+        with _without_autocast(hidden):
             # Scaled last, since fp16 would lose a small gradient that was scaled first.
-            d_hidden = _side_by_side(
-                [g @ operand(left, dtype).T for g, left in zip(grads, lefts, strict=True)]
-            )
-            d_rights = (wide_product(branch.T, d_hidden, rights[0].dtype) * ctx.scaling).chunk(count, 1)
-            for index, (grad, part) in enumerate(zip(grads, hidden.chunk(count, 1), strict=True)):
+            d_hidden = _side_by_side([grad @ left.T for grad, left in zip(grads, narrow_lefts, strict=True)])
+            d_rights = _apart(wide_product(branch.T, d_hidden, rights[0].dtype) * ctx.scaling, count)
+            for index, (grad, part) in enumerate(zip(grads, _apart(hidden, count), strict=True)):
                 needs_weight, needs_bias = needs[4 + 4 * index], needs[5 + 4 * index]
                 # Columns of ones make this product sum the bias's gradient too, in the same pass.
-                extended = (
-                    nn.functional.pad(part, (0, _ALIGNMENT_BYTES // 2), value=1) if needs_bias else part
-                )
+                extended = nn.functional.pad(part, (0, 8), value=1) if needs_bias else part
                 d_left = wide_product(extended.T, grad, lefts[index].dtype)
                 d_parameters += [
                     _weight_gradient(x, grad, weights[index], ctx.in_by_out) if needs_weight else None,
                     d_left[-1].to(biases[index].dtype) if needs_bias else None,
                     d_rights[index],
-                    d_left[: part.shape[1]],
+                    d_left[: part.shape[1]] if needs_bias else d_left,
                 ]
             if needs[0] or needs[1]:
-                right = operand(_side_by_side(rights), dtype).T
-                matrices = [_matrix(weight, dtype, ctx.in_by_out).T for weight in weights]
+                matrices = [_matrix(weight, dtype, not ctx.in_by_out) for weight in weights]
                 if ctx.shared_input:
-                    d_x = _products()(d_hidden, right, ctx.scaling, None, grads, matrices)
+                    d_x = _products()(d_hidden, right.T, ctx.scaling, None, grads, matrices)
                 else:
-                    d_dropped = d_hidden @ right * ctx.scaling
+                    d_dropped = d_hidden @ right.T * ctx.scaling
                     d_x = _products()(grads[0], matrices[0], 1.0, None, grads[1:], matrices[1:])
         return d_x, d_dropped, None, None, *d_parameters
 
@@ -225,7 +243,9 @@ def _checked_rows(layer: Any, x: Tensor, parameters: Sequence[Any], in_by_out: b
         tensors = {"input": x, "weight": weight, "bias": bias, "right": right, "left": left}
         listed = [f"{k} {list(t.shape)} {t.dtype} on {t.device}" for k, t in tensors.items() if t is not None]
         raise OperandError(f"Layer {getattr(layer, 'layer_name', layer)}: {fault}. Got {'; '.join(listed)}.")
-    return operand(x.to(weight.device), compute_dtype(weight)).view(-1, x.shape[-1])
+    return operand(x if x.device == weight.device else x.to(weight.device), compute_dtype(weight)).view(
+        -1, x.shape[-1]
+    )
 
 
 def plain_linear(layer: Any, x: Tensor, in_by_out: bool) -> Tensor:

@@ -154,7 +154,7 @@ def test_keeps_only_what_backward_needs_and_makes_one_full_size_tensor():
 
     with Watch(), torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         layer(x)
-    assert [tuple(tensor.shape) for tensor in saved] == [(100, 24), (100, 4)]
+    assert [tuple(tensor.shape) for tensor in saved] == [(100, 24), (100, 4), (24, 4), (4, 40)]
     assert saved[0].data_ptr() == x.data_ptr()
     assert len({t.data_ptr() for t in made if torch.is_tensor(t) and t.numel() >= 100 * 40}) == 1
 

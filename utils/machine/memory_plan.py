@@ -18,6 +18,7 @@ _LOGITS_PER_CHUNK = {"cuda": 2**28, "cpu": 2**25}
 # What an allocator holds beyond what is in use, as a share of the memory that comes and goes.
 _FRAGMENTATION = {"cuda": 1.05, "cpu": 1.2}
 _USABLE = 0.96
+_LOADED_LATER_BYTES = GIB // 5  # DeepSpeed's modules, and the kernels that training pages in
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,11 @@ def _working_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
     in_block = tokens * (
         block * (plan.recomputed_blocks == size.blocks) + 2 * (size.inner + size.hidden) * value
     )
-    peak = max(tokens * kept + max(in_loss, in_block), head_gradient) + head_gradient
+    adapters = max(0, size.trainable - size.head_parameters * size.head_trains) * (
+        size.frozen > size.trainable
+    )
+    narrow_copies = 2 * adapters * (size.blocks - plan.recomputed_blocks) // size.blocks * (value == 2)
+    peak = max(tokens * kept + narrow_copies + max(in_loss, in_block), head_gradient) + head_gradient
     if plan.zero_stage == 0 and plan.tokens >= work.step_tokens:
         # With one micro-batch a step, the gradients appear only as the activations go.
         peak = max(peak - 4 * size.trainable, head_gradient)
@@ -122,7 +127,10 @@ def _working_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
 def predict(size: ModelSize, work: Workload, plan: MemoryPlan) -> tuple[int, int]:
     """Peak bytes per rank, on the device and on the host. On a CPU they are the same memory."""
     state, offloaded = _state_bytes(size, work, plan)
-    device, host = state + _working_bytes(size, work, plan), offloaded + work.process_bytes
+    device, host = (
+        state + _working_bytes(size, work, plan),
+        offloaded + work.process_bytes + _LOADED_LATER_BYTES,
+    )
     return (device, host) if work.device == "cuda" else (device + host, device + host)
 
 
