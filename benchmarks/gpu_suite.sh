@@ -29,7 +29,7 @@ read -ra test_flags <<<"${TEST_FLAGS:-}"
 read -ra recipe_flags <<<"${RECIPE_FLAGS:-}"
 read -ra benchmark_flags <<<"${BENCHMARK_FLAGS:-}"
 
-declare -A weights=([tests]=110 [fp16]=110 [bf16]=100 [small_card]=60 [benchmark]=170)
+declare -A weights=([tests]=120 [fp16]=100 [bf16]=85 [small_card]=45 [benchmark]=180)
 stages=("$@")
 ((${#stages[@]})) || stages=(tests fp16 bf16 small_card benchmark)
 weight_left=0
@@ -43,6 +43,10 @@ done
 
 limited() {
     timeout --kill-after 5 "$seconds" "$@"
+}
+
+cuda_tests() {
+    limited "$PYTHON" -m pytest "$root/tests" -m cuda -q --tb=short "$@" "${test_flags[@]}"
 }
 
 recipe() {
@@ -61,14 +65,17 @@ recipe() {
 
 run_stage() {
     case $stage in
-        tests) limited "$PYTHON" -m pytest "$root/tests" -m cuda -n 4 -q --tb=short "${test_flags[@]}" ;;
+        tests)
+            # The test that fills the card must have it to itself.
+            cuda_tests -k 'not full_card' -n 8 && cuda_tests -k full_card
+            ;;
         fp16 | bf16) recipe --dtype "$stage" ;;
         small_card) recipe --memory_limit_gb 7 --max_steps 3 --max_eval_examples 64 ;;
         # The slowest peers come last, where the deadline costs least.
         benchmark)
             wait "$workload" && limited "$PYTHON" -m benchmarks.compare --shape "$shape" --work "$work" \
                 --results "$results/benchmark" --deadline $((seconds > 10 ? seconds - 8 : 1)) --repeats 1 \
-                --contenders product padded trl --trl b32+grouped+tight b64+varlen+compile \
+                --contenders product padded trl --trl b32+grouped+tight b64+varlen+compile+liger \
                 --tune_allocator "${benchmark_flags[@]}"
             ;;
     esac

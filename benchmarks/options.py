@@ -15,7 +15,7 @@ SEED = 1234
 
 # For the options left at 0. A step takes a CPU many seconds; on a GPU it has the size of run_1.3b.sh's.
 DEVICE_DEFAULTS = {
-    "cpu": {"examples_per_step": 16, "warmup_steps": 1, "steps": 1, "eval_examples": 8},
+    "cpu": {"examples_per_step": 16, "warmup_steps": 2, "steps": 1, "eval_examples": 8},
     "cuda": {"examples_per_step": 128, "warmup_steps": 2, "steps": 6, "eval_examples": 128},
 }
 

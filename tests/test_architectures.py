@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lora import convert_linear_layer_to_lora
 from tests import reference
 from tests.tiny import ARCHITECTURES, PADDED, PRECISIONS, VOCABULARY, error, make_model
 from utils.data.examples import Examples
@@ -148,3 +149,23 @@ def test_a_micro_batch_reads_nothing_back_and_never_holds_all_logits(architectur
         run(collate(EXAMPLES, range(5), packed=True)).backward()
     assert "mm" in calls and not calls & {"nonzero", "any", "all", "equal", "max", "masked_select", "index"}
     assert 0 < max(logit_rows) <= 16
+
+
+@pytest.mark.parametrize("architecture", ["opt", "llama"])
+def test_all_blocks_and_lengths_share_one_compilation(architecture, monkeypatch):
+    graphs, compile_with = [], torch.compile
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(
+        torch, "compile", lambda code, **options: compile_with(code, backend=counting, **options)
+    )
+    torch.compiler.reset()
+    model = convert_linear_layer_to_lora(make_model(architecture, num_hidden_layers=6), "layers.", 4)
+    objective, run, _ = fast(model)
+    objective.blocks.compiled = True
+    for chosen in ([0, 3], [0, 1, 2, 3]):
+        run(collate(EXAMPLES, chosen, packed=True)).backward()
+    assert 0 < len(graphs) < 6

@@ -83,7 +83,7 @@ def run_out_above(monkeypatch, tokens):
     forward = Objective.forward
 
     def limited(self, batch):
-        if torch.is_grad_enabled() and batch.input_ids.numel() > tokens and len(batch.labels):
+        if torch.is_grad_enabled() and len(batch.labels) > tokens:
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return forward(self, batch)
 

@@ -27,7 +27,7 @@ def test_every_label_is_scored_once_within_the_budget(seed, packed):
     assert max(loads) - min(loads) <= examples.lengths.max()
     for group in groups:
         batch = collate(examples, group, packed)
-        assert len(group) <= 1 or batch.input_ids.numel() < budget + PACK_MULTIPLE * packed + 1
+        assert len(group) <= 1 or batch.input_ids.numel() < budget + PACK_MULTIPLE["cpu"] * packed + 1
         assert batch.boundaries.diff().tolist() == list(batch.lengths)
         assert sum(batch.lengths) == batch.input_ids.numel()
         want = [

@@ -1,6 +1,7 @@
 """The peers' model, trainable set and optimizer. They share no code with the product's."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 import transformers
@@ -49,7 +50,8 @@ def load_base(job: Job, attention: str | None = None) -> transformers.PreTrained
 
 def load_for_autocast(job: Job, attention: str | None = None) -> nn.Module:
     """The model with PEFT's adapters, if any: what trains is fp32, and the rest has the job's dtype."""
-    model = load_base(job, attention)
+    # Weights that train must not pass through 16 bits: on that grid, autocast hides their first updates.
+    model = load_base(job if job.settings.lora_dim else replace(job, dtype=torch.float32), attention)
     if job.settings.lora_dim:
         import peft
 

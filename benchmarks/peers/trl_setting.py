@@ -15,7 +15,7 @@ FEATURES = {
 
 # The first of each is the default.
 SWEEPS = {
-    "cpu": ("b1", "b2+grouped", "b4+grouped", "b4+flat"),
+    "cpu": ("b2+grouped+logits", "b1", "b1+logits", "b4+grouped+logits", "b4+flat"),
     "cuda": (
         "b32+grouped+tight",
         "b32+grouped",

@@ -12,7 +12,7 @@ from torch import Tensor
 from utils.data.examples import Examples
 
 # A pack is filled up to a multiple of this, so that kernels and the allocator meet few shapes.
-PACK_MULTIPLE = 16
+PACK_MULTIPLE = {"cpu": 16, "cuda": 128}
 
 
 @dataclass(frozen=True)
@@ -85,13 +85,13 @@ def share_out(
     return [share + [[] for _ in range(count - len(share))] for share in shares]
 
 
-def collate(examples: Examples, chosen: Sequence[int], packed: bool) -> MicroBatch:
+def collate(examples: Examples, chosen: Sequence[int], packed: bool, device: str = "cpu") -> MicroBatch:
     """Filling is token 0, never scored. In a packed row it is an example of its own, at position 0."""
     lengths = examples.lengths[list(chosen)]
     if packed:
         total = int(lengths.sum())
         starts = np.cumsum(lengths) - lengths
-        shape = (1, max(1, math.ceil(total / PACK_MULTIPLE)) * PACK_MULTIPLE)
+        shape = (1, max(1, math.ceil(total / PACK_MULTIPLE[device])) * PACK_MULTIPLE[device])
         spans = [*lengths.tolist(), shape[1] - total] if shape[1] > total else lengths.tolist()
     else:
         shape = (max(1, len(chosen)), int(lengths.max(initial=2)))

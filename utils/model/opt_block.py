@@ -1,14 +1,14 @@
 """OPT's decoder block on a packed row, scheduled to pass over memory as seldom as it can."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lora import is_partitioned
 from utils.model.attention import Packing, packed_attention
 from utils.model.kernels.gate import agrees, triton_serves
 
@@ -36,7 +36,7 @@ def _kernels_are_right(width: int, dtype: torch.dtype, device: torch.device) -> 
 def _sublayer(block: Any, norm: nn.LayerNorm, inner: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """x + dropout(inner(x)), with the norm before or after."""
     rate, width = block.dropout * block.training, x.shape[-1]
-    may_fuse = block.do_layer_norm_before and norm.bias is not None and not is_partitioned(norm.bias)
+    may_fuse = block.do_layer_norm_before and norm.bias is not None
     if may_fuse and width <= _WIDEST and triton_serves(x) and _kernels_are_right(width, x.dtype, x.device):
         from utils.model.kernels.residual import DropoutAdd, NormBesideResidual
 
@@ -50,10 +50,10 @@ def _sublayer(block: Any, norm: nn.LayerNorm, inner: Callable[[Tensor], Tensor],
     return norm(x + F.dropout(inner(x), rate))
 
 
-def _forward(block: Any, own: Callable[..., Tensor], hidden_states: Tensor, **keywords: Any) -> Tensor:
+def _forward(block: Any, hidden_states: Tensor, **keywords: Any) -> Tensor:
     packing: Packing | None = keywords.get("packing")
     if packing is None:
-        return own(hidden_states, **keywords)
+        return type(block).forward(block, hidden_states, **keywords)
     attention = block.self_attn
 
     def attend(x: Tensor) -> Tensor:
@@ -86,4 +86,4 @@ def has_scheduled_blocks(model: nn.Module) -> bool:
 def use_scheduled_opt_blocks(model: nn.Module) -> None:
     """Unpacked input still takes the block's own code, with which the start-up comparison checks ours."""
     for block in _opt_blocks(model):
-        block.forward = partial(_forward, block, block.forward)
+        block.forward = MethodType(_forward, block)

@@ -10,7 +10,9 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lora import make_model_gradient_checkpointing_compatible
 from utils.errors import UserError
+from utils.model.blocks import find_blocks
 from utils.model.trainable import ParameterGroup
 from utils.training.engine_config import Config
 
@@ -61,7 +63,14 @@ def start_engine(
         betas=(0.9, 0.95),
         fused=True,
     )
-    engine = import_deepspeed().initialize(model=module, optimizer=optimizer, config=config)[0]
+    deepspeed = import_deepspeed()
+    # ZeRO-3 then gathers a block at once. That spares most of its hooks, and a block's layers count on it
+    # when they read each other's parameters.
+    deepspeed.utils.set_z3_leaf_modules(module, list({type(block) for block in find_blocks(module)[1]}))
+    if config["zero_optimization"]["stage"] == 3:
+        # It releases a block on seeing its input's gradient, and too early if that input needs none.
+        make_model_gradient_checkpointing_compatible(module.get_submodule("model"))
+    engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
     if config["zero_optimization"]["stage"] == 0:
         # The step reduces once its micro-batches are done, so that a rank can redo them on its own.
         engine.enable_backward_allreduce = False

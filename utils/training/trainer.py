@@ -72,7 +72,7 @@ class Trainer:
         return share_out(examples.lengths, chosen, ranks.count, self.plan.tokens, packed, most)[ranks.rank]
 
     def batch(self, examples: Examples, group: Sequence[int]) -> MicroBatch:
-        return collate(examples, group, self.objective.packed).to(self.team.device)
+        return collate(examples, group, self.objective.packed, self.team.device.type).to(self.team.device)
 
     def stage(self, examples: Examples, chosen: Sequence[int]) -> StagedStep:
         batches = [self.batch(examples, group) for group in self.groups(examples, chosen)]
