@@ -58,6 +58,17 @@ def test_founding_crash_on_a_nearly_full_card_blames_the_card_and_tries_no_route
     assert tried == []
 
 
+@pytest.mark.parametrize("free_bytes", [None, GIB // 20])
+def test_a_card_too_full_to_start_cuda_is_not_taken_for_an_assert(free_bytes):
+    """torch's own words, with the advice that it puts under every CUDA error."""
+    error = (
+        "CUDA error: out of memory\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1\n"
+        "Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions."
+    )
+    message, tried = eliminate(failing(stage="start", error=error, free_bytes=free_bytes))
+    assert "Other processes have filled the card" in message and tried == []
+
+
 def test_every_route_is_tried_before_giving_up():
     message, tried = eliminate(failing())
     assert tried == [NO_LT, CLEAN, BOTH, Route(other_dtype="fp16"), Route(other_dtype="fp32")]

@@ -28,7 +28,8 @@ _CUDA_ERROR = re.compile(
     r"CUDA (driver |runtime )?error|CU(BLAS|DNN)_STATUS_|NCCL (error|communicator)|nccl\w+Error|"
     r"Triton Error \[CUDA\]|WorkNCCL|NVIDIA driver|No CUDA GPUs|cudaGetDeviceCount"
 )
-_ASSERT = "device-side assert"
+# In full, because torch's advice under every CUDA error speaks of "device-side assertions".
+_ASSERT = "device-side assert triggered"
 _NO_MEMORY = re.compile(r"out of memory|STATUS_ALLOC_FAILED")
 
 

@@ -30,9 +30,7 @@ def _triton_starts() -> bool:
         # Builds Triton's launcher, for which it needs a C compiler and Python's headers.
         triton.runtime.driver.active.get_current_target()
     except Exception as error:
-        log.info(
-            "Not using the Triton kernels, which costs about a sixth of the speed: %s", _first_line(error)
-        )
+        log.info("Not using the Triton kernels, so this run is slower: %s", _first_line(error))
         return False
     return True
 
