@@ -52,7 +52,8 @@ def options(tmp_path_factory):
     work = tmp_path_factory.mktemp("benchmark")
     model = str(model_folder(work, "tiny"))
     data = str(data_folder(work, model, "short", rows=(24, 6), examples_per_step=8))
-    flags = "--dtype fp32 --dropout 0 --lora_dim 4 --examples_per_step 8 --steps 2 --max_seq_len 48"
+    flags = "--dtype fp32 --dropout 0 --lora_dim 4 --examples_per_step 8 --max_seq_len 48"
+    flags += " --warmup_steps 1 --steps 2"
     given = parse_options([*flags.split(), "--model", model, "--data", data, "--work", str(work)])
     return given.on_device("cpu")
 

@@ -12,8 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from tests import reference
 from tests.runs import train_here
 from tests.tiny import ARCHITECTURES, END, VOCABULARY, error, write_model
+from utils import run
 from utils.errors import UserError
-from utils.output import export, merged
+from utils.output import export, folder, merged
 from utils.output.folder import check_folder, check_space
 
 LORA = ["--lora_dim", 4, "--lora_learning_rate", 2e-2, "--per_device_train_batch_size", 4]
@@ -167,3 +168,22 @@ def test_a_folder_without_room_or_out_of_reach_is_refused(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match="Cannot write"):
         check_folder(tmp_path / "file" / "out", overwrite=False)
+
+
+def test_what_a_killed_save_left_behind_counts_as_room(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder, "free_bytes", lambda _: 100)
+    for name in ("unfinished-model", "checkpoints/step-000001", "checkpoints/step-000002"):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "tensors").write_bytes(bytes(1000))
+    check_space(tmp_path, 2100)
+    check_space(tmp_path, 3100, overwrite=True)
+    with pytest.raises(UserError, match="GiB free"):
+        check_space(tmp_path, 2101)
+
+
+def test_no_checkpoint_takes_the_room_that_the_model_needs(flags, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(run, "bytes_to_save", lambda *_: 10**9)
+    monkeypatch.setattr(folder, "free_bytes", lambda _: 10**9 + 1000)
+    train_here(*flags, *LORA, "--save_steps", 2)
+    assert "no room for the model" in caplog.text and not folder.checkpoint_steps(tmp_path / "out")
+    assert (tmp_path / "out/model.safetensors").exists()

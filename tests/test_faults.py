@@ -69,6 +69,23 @@ def test_a_loss_scale_that_overflows_costs_no_step(stage, flags, tmp_path, monke
     )
 
 
+def test_a_bad_step_that_the_scale_did_not_cause_leaves_the_scale_alone(flags, monkeypatch):
+    backward, finish, scales = trainer.Trainer.backward, trainer.Trainer.finish, []
+
+    def first_step_is_bad(self, batch, weight, is_last):
+        return backward(self, batch, weight if scales else torch.inf, is_last)
+
+    def noting_the_scale(self, *given):
+        result = finish(self, *given)
+        scales.append(self.loss_scale.value)
+        return result
+
+    monkeypatch.setattr(trainer.Trainer, "backward", first_step_is_bad)
+    monkeypatch.setattr(trainer.Trainer, "finish", noting_the_scale)
+    assert train_here(*flags, *STEPS, "--dtype", "fp16")["skipped_steps"] == 1
+    assert scales[0] == loss_scale.FIRST
+
+
 def test_the_loss_scale_keeps_gradients_that_fp16_would_lose(flags, monkeypatch):
     """As in a step of ten million tokens."""
     monkeypatch.setattr(trainer, "count_labels", lambda *_: 10**7)

@@ -118,6 +118,11 @@ def test_schedules_over_max_steps_that_outlast_an_epoch(schedule, factors, flags
     assert (summary["train_examples"], summary["eval_examples"], summary["optimizer_steps"]) == (13, 2, 4)
 
 
+def test_a_warm_up_as_long_as_the_run_still_saves(flags):
+    more = ["--lr_scheduler_type", "polynomial", "--num_warmup_steps", 2, "--max_steps", 2]
+    assert train_here(*flags, *more)["optimizer_steps"] == 2
+
+
 def test_dropout_follows_the_seed_and_survives_recomputation(flags, tmp_path):
     def losses(*more):
         train_here(*flags, "--learning_rate", 0.01, "--max_steps", 2, *more)

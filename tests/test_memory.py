@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,15 @@ from tests.runs import ROOT, command, launcher
 from tests.tiny import write_data, write_model
 from utils.errors import UserError
 from utils.machine import allocator, memory
-from utils.machine.memory_plan import GIB, Workload, make_plan, predict, tighter
+from utils.machine.memory_plan import (
+    GIB,
+    Workload,
+    chunk_tokens,
+    evaluation_tokens,
+    make_plan,
+    predict,
+    tighter,
+)
 from utils.model.loading import outline_model
 from utils.model.size import measure
 from utils.model.trainable import choose_trainable
@@ -64,6 +73,19 @@ def test_what_cannot_fit_is_refused_with_a_figure_and_flags_that_do_fit():
 def test_offloading_is_refused_where_the_host_is_too_small():
     with pytest.raises(UserError, match="of host memory per rank"):
         planned("--zero_stage 2 --offload", 40, host_gib=16)
+
+
+def test_evaluation_stays_within_what_training_was_planned_for():
+    small_steps, size = replace(RECIPE, step_tokens=2500), SimpleNamespace(blocks=24, vocabulary=50272)
+    kept, recomputed = (
+        planned(f"--lora_dim 128 {flag}", 78, work=small_steps) for flag in ("", "--gradient_checkpointing")
+    )
+    assert (
+        evaluation_tokens(size, small_steps, recomputed)
+        == chunk_tokens(size, small_steps, recomputed)
+        == 2500
+    )
+    assert 2500 < evaluation_tokens(size, small_steps, kept) < 2500 * 24 / 2
 
 
 def test_each_tighter_plan_needs_less_until_none_is_left():

@@ -43,11 +43,7 @@ def test_every_label_is_scored_once_within_the_budget(seed, packed):
 
 def test_each_epoch_is_reshuffled_and_ends_with_its_partial_step():
     steps = list(training_steps(10, 4, count_steps(10, 4, epochs=2, max_steps=None), seed=0))
-    assert [(len(step.examples), step.ends_epoch) for step in steps] == [
-        (4, False),
-        (4, False),
-        (2, True),
-    ] * 2
+    assert [len(step.examples) for step in steps] == [4, 4, 2] * 2
     first, second = (
         np.concatenate([step.examples for step in steps if step.epoch == n]).tolist() for n in (1, 2)
     )

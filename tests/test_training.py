@@ -34,6 +34,10 @@ LAYOUTS = [
     ("bloom", "full", f"--zero_stage 2 {SMALL}"),
     ("bloom", "adapters", f"--zero_stage 3 {CHECKPOINTED}"),
 ]
+NARROW_ON_TWO_RANKS = [
+    ("opt+gelu", "lora", f"--dtype {dtype} --save_dtype fp32 --zero_stage {stage} {SMALL}")
+    for dtype, stage in (("bf16", 3), ("fp16", 3), ("fp16", 0))
+]
 # Of each weight's update, and of the losses. Adam makes the sign of every gradient count in full, so
 # 16-bit rounding shows far more in the first.
 BOUNDS = {"fp32": (1e-3, 1e-5), "fp16": (0.12, 3e-4), "bf16": (0.3, 3e-3)}
@@ -105,7 +109,7 @@ def test_one_rank(layout, flags_for, assert_matches_plain_loop, tmp_path):
 
 @pytest.fixture(scope="module")
 def two_rank_outputs(flags_for, tmp_path_factory):
-    outputs = {layout: tmp_path_factory.mktemp("two-ranks") for layout in LAYOUTS}
+    outputs = {layout: tmp_path_factory.mktemp("two-ranks") for layout in [*LAYOUTS, *NARROW_ON_TWO_RANKS]}
     runs = [
         [*flags_for(layout, output), "--per_device_train_batch_size", 2] for layout, output in outputs.items()
     ]
@@ -116,6 +120,11 @@ def two_rank_outputs(flags_for, tmp_path_factory):
 @each_layout
 def test_two_ranks(layout, two_rank_outputs, assert_matches_plain_loop):
     assert_matches_plain_loop(layout, two_rank_outputs[layout])
+
+
+@pytest.mark.parametrize("layout", NARROW_ON_TWO_RANKS, ids=lambda layout: layout[2])
+def test_two_ranks_in_sixteen_bits(layout, two_rank_outputs, assert_matches_plain_loop):
+    assert_matches_plain_loop(layout, two_rank_outputs[layout], dtype=layout[2].split()[1])
 
 
 @pytest.mark.parametrize("where", [pytest.param("gpu", marks=pytest.mark.cuda), "anywhere"])

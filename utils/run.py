@@ -136,16 +136,17 @@ def fine_tune(job: Job, device: Device, ranks: Ranks) -> None:
     steps = count_steps(len(data.train), examples_per_step, settings.num_train_epochs, settings.max_steps)
     log.info("\n".join([*device.notes, f"Device: {ranks.count} x {device.name}, in {device.dtype}"]))
     log.info("Steps: %s of %s examples", f"{steps:,}", f"{min(examples_per_step, len(data.train)):,}")
+    result_bytes = bytes_to_save(job.size, settings) * ranks.is_first
     if ranks.is_first:
-        check_space(settings.output_dir, bytes_to_save(job.size, settings))
+        check_space(settings.output_dir, result_bytes, settings.overwrite_output_dir)
 
     home = torch.device("cuda", device.index) if device.kind == "cuda" else torch.device("cpu")
     with (
         join_team(ranks, home) as team,
-        Checkpoints(settings, data, job.size.trainable, team) as checkpoints,
+        Checkpoints(settings, data, job.size.trainable, result_bytes, team) as checkpoints,
         Stopping(team) as stopping,
     ):
-        if team.any(dtype == torch.bfloat16) and team.any(dtype != torch.bfloat16):
+        if len(set(team.gather(device.dtype))) > 1:
             raise UserError(
                 "The ranks' devices differ, and so do their dtypes.", "Give --dtype fp16 or fp32."
             )
@@ -174,7 +175,7 @@ def fine_tune(job: Job, device: Device, ranks: Ranks) -> None:
             "predicted_memory_bytes": planning.predicted_bytes,
             "peak_memory_bytes": team.most(memory.peak_bytes(team.device)),
         } | figures
-        checkpoints.make_room(bytes_to_save(job.size, settings) * ranks.is_first)
+        checkpoints.make_room(result_bytes)
         saved = export(
             model, job.tokenizer, data.stop_token_ids, origin, summary, settings, team.device, ranks.is_first
         )

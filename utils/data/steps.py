@@ -13,7 +13,6 @@ class Step:
     number: int  # from 1
     epoch: int  # from 1
     examples: np.ndarray
-    ends_epoch: bool
 
 
 def count_steps(examples: int, examples_per_step: int, epochs: int, max_steps: int | None) -> int:
@@ -28,7 +27,6 @@ def training_steps(examples: int, examples_per_step: int, steps: int, seed: int)
         for epoch in count(1):
             order = np.random.default_rng([seed, epoch]).permutation(examples)
             for start in range(0, examples, examples_per_step):
-                end = start + examples_per_step
-                yield Step(next(numbers), epoch, order[start:end], ends_epoch=end >= examples)
+                yield Step(next(numbers), epoch, order[start : start + examples_per_step])
 
     return islice(endless(), steps)

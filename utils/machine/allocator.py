@@ -25,6 +25,9 @@ def configure_torch_allocators() -> None:
     if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large tensors on the host
+    # Each new shape leaves a CPU kernel in these caches, and a thousand of them pin gigabytes of heap.
+    for cache_size in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache_size, "128")
 
 
 def keep_freed_host_memory() -> None:
@@ -48,6 +51,10 @@ def release_freed_memory() -> None:
 
     gc.collect()
     torch.cuda.empty_cache()
+    trim_heap()
+
+
+def trim_heap() -> None:
     if libc := _glibc():
         libc.malloc_trim(0)
 

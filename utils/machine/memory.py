@@ -7,7 +7,8 @@ from pathlib import Path
 import psutil
 import torch
 
-GIB = 2**30
+from utils.machine.report import GIB
+
 # cuBLAS, NCCL and lazily loaded kernels take memory that torch does not see.
 _OUTSIDE_TORCH_BYTES = GIB // 2
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from utils.errors import UserError
+from utils.machine.report import GIB
 from utils.settings import Settings
 
-GIB = 2**30
 BUCKET_ELEMENTS = 2**25  # of gradients in one collective
 ZERO3_LIVE_ELEMENTS = 2**28
 ZERO3_STEP_ELEMENTS = 2**27
@@ -62,9 +62,20 @@ class MemoryPlan:
     offload: bool
 
 
-def chunk_tokens(size: ModelSize, device: str, tokens: int) -> int:
+def chunk_tokens(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
     """How many tokens' logits exist at once."""
-    return max(128, min(tokens // 4, _LOGITS_PER_CHUNK[device] // size.vocabulary))
+    efficient = max(128, min(plan.tokens // 4, _LOGITS_PER_CHUNK[work.device] // size.vocabulary))
+    return min(efficient, largest_batch(work, plan))
+
+
+def largest_batch(work: Workload, plan: MemoryPlan) -> int:
+    """The tokens that memory is planned for. A small step does not fill the budget."""
+    return max(work.longest, min(plan.tokens, work.step_tokens))
+
+
+def evaluation_tokens(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
+    """Evaluation holds about two blocks' activations at most, so it can spend what training keeps."""
+    return min(plan.tokens, largest_batch(work, plan) * max(1, (size.blocks - plan.recomputed_blocks) // 3))
 
 
 def _state_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> tuple[int, int]:
@@ -97,18 +108,15 @@ def _state_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> tuple[int
 def _working_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
     """The most that one micro-batch holds at once."""
     value, on_gpu = work.value_bytes, work.device == "cuda"
-    tokens = max(work.longest, min(plan.tokens, work.step_tokens))
+    tokens = largest_batch(work, plan)
     block = size.values_per_block * value + 2 * size.hidden * size.dropout
     if size.own_attention or (not on_gpu and (value == 2 or size.attention_dropout)):
         per_weight = value + (value + 1) * size.attention_dropout + 4 * size.own_attention
-        block += size.heads * work.typical * per_weight
+        # A GPU must hold the batch of the longest examples, on which the plan is tried.
+        block += size.heads * (work.longest if on_gpu else work.typical) * per_weight
     kept = (size.blocks - plan.recomputed_blocks) * block + (plan.recomputed_blocks + 4) * size.hidden * value
     head_gradient = 4 * size.head_parameters * size.head_trains
-    logits = (
-        min(tokens, chunk_tokens(size, work.device, plan.tokens))
-        * size.vocabulary
-        * (8 + value if on_gpu else value)
-    )
+    logits = chunk_tokens(size, work, plan) * size.vocabulary * (8 + value if on_gpu else value)
     in_loss = logits + value * size.head_parameters * (size.head_trains and value == 2)
     in_block = tokens * (
         block * (plan.recomputed_blocks == size.blocks) + 2 * (size.inner + size.hidden) * value

@@ -30,10 +30,12 @@ def _recording(module: nn.Module) -> Iterator[list[tuple[Any, Any]]]:
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:
-    return float((got.float() - want.float()).norm() / want.float().norm().clamp(min=1e-30))
+    """Infinite in place of NaN, which would pass every test of being too large."""
+    error = (got.float() - want.float()).norm() / want.float().norm().clamp(min=1e-30)
+    return float(error.nan_to_num(torch.inf))
 
 
-def _probe(examples: Examples) -> Examples:
+def probe_examples(examples: Examples) -> Examples:
     """Three short examples, of which the first two have the same length and differ in every token."""
     first, last = (np.resize(examples[index][0], _PROBE_LENGTH) for index in (0, len(examples) - 1))
     length = min(_PROBE_LENGTH, int(examples.lengths.max()))
@@ -66,7 +68,7 @@ def _head_fault(objective: Objective, run: Run, batch: MicroBatch) -> str | None
     if hidden.shape != expected.shape or relative_error(hidden, expected) > rounding:
         return "it changes its decoder's output before the head"
     # Against at least 1 a token, since rounding the model's own logits matters even where the loss is tiny.
-    if abs(loss - own_loss) > _TOLERANCE[objective.dtype] * (own_loss + len(batch.labels)):
+    if not abs(loss - own_loss) <= _TOLERANCE[objective.dtype] * (own_loss + len(batch.labels)):
         return "the chunked loss differs from its own"
     return None
 
@@ -114,7 +116,7 @@ def choose_path(
     `run` computes a micro-batch's loss, through the engine where ZeRO-3 needs that.
     """
     objective.eval()
-    probe, name, notes = _probe(examples), type(objective.model).__name__, []
+    probe, name, notes = probe_examples(examples), type(objective.model).__name__, []
     fault = _head_fault(objective, run, collate(probe, [0, 2], packed=False))
     objective.chunked = not any_rank(fault is not None)
     if not objective.chunked:

@@ -1,6 +1,7 @@
 """Open a model's weights, and move them to the device one at a time."""
 
 import copy
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -35,6 +36,8 @@ def outline_model(config: Any, settings: Settings) -> Any:
 
 def open_model(config: Any, settings: Settings) -> Any:
     """The model in its stored dtype, so that its weights are maps of the files and not copies."""
+    # For a Hub model stored as .bin, transformers would fetch a second copy in the background.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     transformers.logging.disable_progress_bar()
     if sys.stderr.isatty():
         enable_progress_bars()  # a download can take minutes

@@ -156,8 +156,17 @@ def free_bytes(folder: Path) -> int:
     return shutil.disk_usage(_nearest_existing(folder)).free
 
 
-def check_space(folder: Path, needed_bytes: int) -> None:
-    free = free_bytes(folder)
+def room_bytes(folder: Path, checkpoints_kept: int) -> int:
+    """What would be free without a killed save's leftovers, and with only the newest checkpoints."""
+    older = [checkpoint_path(folder, step) for step in checkpoint_steps(folder)[: -checkpoints_kept or None]]
+    spare = [folder / _STAGING, *(folder / _CHECKPOINTS).glob(f"step-*{UNUSABLE}"), *older]
+    return free_bytes(folder) + sum(
+        file.stat().st_size for path in spare for file in path.rglob("*") if file.is_file()
+    )
+
+
+def check_space(folder: Path, needed_bytes: int, overwrite: bool = False) -> None:
+    free = room_bytes(folder, checkpoints_kept=0 if overwrite else 1)
     if free < needed_bytes:
         raise UserError(
             f"The result may take {needed_bytes / 2**30:.2f} GiB, "

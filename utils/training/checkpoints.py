@@ -61,7 +61,9 @@ def _is_keeper(output: Path, team: Team) -> bool:
 class Checkpoints:
     """Every rank calls every method. Entering claims the output folder and looks for a run to resume."""
 
-    def __init__(self, settings: Settings, data: PreparedData, trainable: int, team: Team) -> None:
+    def __init__(
+        self, settings: Settings, data: PreparedData, trainable: int, result_bytes: int, team: Team
+    ) -> None:
         self.settings, self.data, self.team = settings, data, team
         self.output = settings.output_dir
         self.layout = describe_layout(settings, team.ranks.count, team.device.type)
@@ -69,6 +71,7 @@ class Checkpoints:
         self.saved_step = 0
         self.seconds = 0.0
         self._bytes = 12 * trainable  # each weight and its two moments, in fp32
+        self._result_bytes = result_bytes
         self._several_nodes = team.any(team.ranks.rank != team.ranks.local_rank)
         self._keeps = team.ranks.local_rank == 0
         self._model: dict[str, Any] = {}
@@ -186,14 +189,23 @@ class Checkpoints:
 
             yield read
 
-    def save(self, step: int, state: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> None:
+    def save(
+        self, step: int, state: dict[str, Any], tensors: Iterable[tuple[str, Tensor]], stopping: bool
+    ) -> None:
         """A failure is a warning: the run is worth more than its checkpoint."""
         started, written, tensors = time.perf_counter(), False, iter(tensors)
         path = folder.checkpoint_path(self.output, step)
-        if self._keeps:
+        size = self._bytes if any(state["updates"].values()) else self._bytes // 3
+        if (
+            self._keeps
+            and not stopping
+            and 0 <= folder.room_bytes(self.output, 0) - self._result_bytes < size
+        ):
+            log.warning("WARNING: no checkpoint of step %d, as it would leave no room for the model.", step)
+        elif self._keeps:
             state = state | {"step": step, "run": self._run | self._model, "layout": self.layout}
             try:
-                self.make_room(self._bytes)
+                self.make_room(size)
                 write_checkpoint(path, state, tensors)
                 written = True
                 folder.discard_checkpoints(self.output, keep=KEPT)

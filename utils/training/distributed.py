@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from torch import Tensor
 from torch import distributed as dist
 
 from utils.machine.ranks import Ranks
+
+# The others wait while one rank writes a large model, which can outlast NCCL's own ten minutes.
+_PATIENCE = timedelta(hours=1)
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,9 @@ def join_team(ranks: Ranks, device: torch.device) -> Iterator[Team]:
         # No port, so two runs on one machine cannot collide.
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     else:
-        dist.init_process_group(backend, device_id=device if device.type == "cuda" else None)
+        dist.init_process_group(
+            backend, timeout=_PATIENCE, device_id=device if device.type == "cuda" else None
+        )
     yield Team(ranks, device)
     # Not after a failure: that would wait for ranks that are waiting for this one.
     dist.destroy_process_group()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from utils.data.examples import Examples
+from utils.machine.memory_plan import evaluation_tokens
 from utils.training.trainer import Trainer
 
 
@@ -23,8 +24,9 @@ class Evaluation:
 def _summed_loss(trainer: Trainer, examples: Examples, most: int | None) -> torch.Tensor:
     while True:
         total = torch.zeros((), dtype=torch.float64, device=trainer.team.device)
+        tokens = evaluation_tokens(trainer.planning.size, trainer.planning.work, trainer.plan)
         try:
-            for group in trainer.groups(examples, range(len(examples)), most):
+            for group in trainer.groups(examples, range(len(examples)), tokens, most):
                 trainer.stopping.before_micro_batch()
                 total += trainer.engine(trainer.batch(examples, group))
             trainer.stopping.after_micro_batches()

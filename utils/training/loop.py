@@ -74,7 +74,7 @@ def _take_steps(
     # The schedule follows the step number, also over a step that was skipped.
     warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
     schedule = get_scheduler(settings.lr_scheduler_type, optimizer, settings.num_warmup_steps, steps)
-    schedule.last_epoch = done - 1
+    schedule.last_epoch = min(done, steps - 1) - 1
     schedule.step()
     order = training_steps(len(data.train), settings.examples_per_step(ranks.count), steps, settings.seed)
     _evaluate_if_due(trainer, data, settings, reporter)
@@ -92,7 +92,8 @@ def _take_steps(
         staged = trainer.stage(data.train, following.examples.tolist()) if following else None
         result = trainer.finish(current, loss_sum)
         tokens, rate = int(data.train.lengths[step.examples].sum()), float(schedule.get_last_lr()[0])
-        schedule.step()
+        if following:  # past the end, the polynomial schedule can divide by zero
+            schedule.step()
         seconds = time.perf_counter() - started
         reporter.stepped(
             StepRecord(

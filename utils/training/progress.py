@@ -60,7 +60,7 @@ def save_progress(
         "updates": updates,
         "history": reporter.state(),
     }
-    checkpoints.save(reporter.steps_done, state, tensors())
+    checkpoints.save(reporter.steps_done, state, tensors(), stopping=bool(trainer.stopping.agreed_signal))
     schedule_next_save(trainer)
 
 

@@ -8,7 +8,7 @@ from utils.data.examples import Examples
 from utils.data.packing import MicroBatch
 from utils.data.prepare import PreparedData
 from utils.machine import allocator, memory
-from utils.model.comparison import choose_path, relative_error
+from utils.model.comparison import choose_path, probe_examples, relative_error
 from utils.model.kernels import gate
 from utils.model.opt_block import has_scheduled_blocks
 from utils.training.trainer import Trainer
@@ -63,7 +63,7 @@ def _confirm_memory(trainer: Trainer, examples: Examples) -> None:
 
 def _compile(trainer: Trainer, examples: Examples) -> None:
     objective = trainer.objective
-    batch = trainer.batch(examples, list(range(min(4, len(examples)))))
+    batch = trainer.batch(probe_examples(examples), [0, 2])
 
     def gradient(compiled: bool) -> torch.Tensor:
         objective.blocks.compiled = compiled

@@ -13,8 +13,9 @@ from torch import Tensor
 from utils.data.examples import Examples
 from utils.data.packing import MicroBatch, collate, count_labels, share_out
 from utils.errors import UserError
-from utils.machine.allocator import release_freed_memory
-from utils.machine.memory_plan import BUCKET_ELEMENTS, MemoryPlan, chunk_tokens, tighter
+from utils.machine.allocator import release_freed_memory, trim_heap
+from utils.machine.memory import resident_bytes
+from utils.machine.memory_plan import BUCKET_ELEMENTS, MemoryPlan, chunk_tokens, largest_batch, tighter
 from utils.model.objective import Objective
 from utils.training.distributed import Team
 from utils.training.engine import step_engine
@@ -62,20 +63,20 @@ class Trainer:
         self.plan = plan
         self.objective.blocks.recomputed = plan.recomputed_blocks
         if self.objective.head is not None:
-            self.objective.head.tokens_per_chunk = chunk_tokens(
-                self.planning.size, self.team.device.type, plan.tokens
-            )
+            self.objective.head.tokens_per_chunk = chunk_tokens(self.planning.size, self.planning.work, plan)
 
-    def groups(self, examples: Examples, chosen: Sequence[int], most: int | None = None) -> list[list[int]]:
+    def groups(
+        self, examples: Examples, chosen: Sequence[int], tokens: int, most: int | None = None
+    ) -> list[list[int]]:
         """This rank's micro-batches of the chosen examples."""
         ranks, packed = self.team.ranks, self.objective.packed
-        return share_out(examples.lengths, chosen, ranks.count, self.plan.tokens, packed, most)[ranks.rank]
+        return share_out(examples.lengths, chosen, ranks.count, tokens, packed, most)[ranks.rank]
 
     def batch(self, examples: Examples, group: Sequence[int]) -> MicroBatch:
         return collate(examples, group, self.objective.packed, self.team.device.type).to(self.team.device)
 
     def stage(self, examples: Examples, chosen: Sequence[int]) -> StagedStep:
-        batches = [self.batch(examples, group) for group in self.groups(examples, chosen)]
+        batches = [self.batch(examples, group) for group in self.groups(examples, chosen, self.plan.tokens)]
         return StagedStep(examples, chosen, batches, count_labels(examples, chosen), self.plan)
 
     def backward(self, batch: MicroBatch, weight: float, is_last: bool) -> Tensor:
@@ -128,14 +129,20 @@ class Trainer:
         )
 
     def finish(self, step: StagedStep, loss_sum: Tensor) -> StepResult:
+        # A heap that keeps its freed memory fragments, so hand the holes back once it outgrows the plan.
+        if self.team.device.type == "cpu" and resident_bytes() > 1.15 * self.planning.predicted_bytes:
+            trim_heap()
+        scale = self.loss_scale.state()
         while True:
             self.stopping.after_micro_batches()
             grad_norm = step_engine(self.engine) if self.plan.zero_stage else self._step_unpartitioned()
             result = StepResult(float(self.team.sum(loss_sum)) / step.labels, grad_norm)
             if not result.skipped:
                 self.loss_scale.count_good_step()
+                return result
             # An overflow that only the scale caused costs a repeat, not the step's examples.
-            if not (result.skipped and math.isfinite(result.loss) and self.loss_scale.lower()):
+            if not (math.isfinite(result.loss) and self.loss_scale.lower()):
+                self.loss_scale.restore(scale)  # it was not the cause, and a low one loses small gradients
                 return result
             loss_sum = self.accumulate(step)
 
@@ -155,5 +162,5 @@ class Trainer:
         longest_first = np.argsort(-examples.lengths, kind="stable")
         lengths = examples.lengths[longest_first]
         sizes = np.cumsum(lengths if self.objective.packed else np.full_like(lengths, lengths[0]))
-        count = np.searchsorted(sizes, min(self.plan.tokens, self.planning.work.step_tokens), side="right")
+        count = np.searchsorted(sizes, largest_batch(self.planning.work, self.plan), side="right")
         return self.batch(examples, longest_first[: max(1, int(count))].tolist())
