@@ -1,6 +1,7 @@
 """LoRA for linear layers. Stands alone, and replaces the file of this name in DeepSpeed-Chat."""
 
 import math
+import platform
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -13,6 +14,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _ALIGNMENT_BYTES = 16
 _HAS_FP32_OUTPUT = hasattr(torch.ops.aten.mm, "dtype")  # from torch 2.8
+_ONEDNN_FOR_FP32 = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
 
 
 class OperandError(ValueError):
@@ -65,11 +67,35 @@ def operand(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor
 
 
+def has_wide_output(a: Tensor) -> bool:
+    """Whether a product of such 16-bit operands can be had in fp32. Before Ampere, only of fp16 ones."""
+    if not (a.is_cuda and _HAS_FP32_OUTPUT and a.dtype.itemsize == 2):
+        return False
+    return a.dtype == torch.float16 or torch.cuda.get_device_capability(a.device)[0] >= 8
+
+
+def _is_for_onednn(matrix: Tensor) -> bool:
+    """torch gives fp32 products to MKL, which on AMD's processors has half of oneDNN's speed."""
+    if not matrix.is_cpu or torch.compiler.is_compiling():
+        return False
+    return matrix.is_mkldnn or (matrix.dtype == torch.float32 and _ONEDNN_FOR_FP32)
+
+
+def product(x: Tensor, matrix: Tensor, start: Tensor | None = None) -> Tensor:
+    """start + x @ matrix, rounded once. A matrix in oneDNN's own layout has its transpose's shape."""
+    if not (_is_for_onednn(matrix) and x.numel()):
+        return x @ matrix if start is None else torch.addmm(start, x, matrix)
+    weight = matrix if matrix.is_mkldnn else matrix.T
+    if start is None or start.dim() == 1:
+        return torch.ops.mkldnn._linear_pointwise(x, weight, start, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.binary(x, start, weight, None, "add")
+
+
 def wide_product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     """a @ b in `dtype`, without first rounding to the operands' 16 bits where the kernel allows."""
-    if a.is_cuda and dtype == torch.float32 != a.dtype and _HAS_FP32_OUTPUT:
+    if dtype == torch.float32 and has_wide_output(a):
         return torch.mm(a, b, out_dtype=dtype)
-    return (a @ b).to(dtype)
+    return product(a, b).to(dtype)
 
 
 def _add_products(
@@ -78,11 +104,15 @@ def _add_products(
     """scale * (thin_a @ thin_b + bias) + the sum of a[i] @ b[i], in a single buffer.
 
     The thin product is bound by memory, so it goes first and only writes. The wide ones are bound by
-    arithmetic, which hides their reading of the buffer.
+    arithmetic, which hides their reading of the buffer. Added last, a small update would be rounded away.
     """
-    out = thin_a @ thin_b if bias is None else torch.addmm(bias, thin_a, thin_b)
-    for index, pair in enumerate(zip(a, b, strict=True)):
-        out.addmm_(*pair, beta=1 if index else scale)
+    out = product(thin_a, thin_b, bias)
+    for x, matrix in zip(a, b, strict=True):
+        if _is_for_onednn(matrix):
+            out = product(x, matrix, out if scale == 1 else out.mul_(scale))
+        else:
+            out.addmm_(x, matrix, beta=scale)
+        scale = 1
     return out
 
 
@@ -96,6 +126,9 @@ def _products() -> Callable[..., Tensor]:
 
 
 def _matrix(weight: Tensor, dtype: torch.dtype, in_by_out: bool) -> Tensor:
+    # A trainer may supply a frozen weight and its transpose in oneDNN's layout.
+    if prepacked := getattr(weight, "prepacked", None):
+        return prepacked[in_by_out]
     return operand(weight, dtype) if in_by_out else operand(weight, dtype).T
 
 
@@ -134,8 +167,8 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, in_by_out: bool) -> Tensor:
         ctx.weight, ctx.bias, ctx.in_by_out = weight, bias, in_by_out
         ctx.save_for_backward(x if weight.requires_grad else None)
-        matrix = _matrix(weight, x.dtype, in_by_out)
-        return x @ matrix if bias is None else torch.addmm(operand(bias, x.dtype), x, matrix)
+        shift = None if bias is None else operand(bias, x.dtype)
+        return product(x, _matrix(weight, x.dtype, in_by_out), shift)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -143,7 +176,7 @@ class _Linear(torch.autograd.Function):
         grad = operand(grad, grad.dtype)
         with _without_autocast(grad):
             return (
-                grad @ _matrix(ctx.weight, grad.dtype, not ctx.in_by_out) if needs_x else None,
+                product(grad, _matrix(ctx.weight, grad.dtype, not ctx.in_by_out)) if needs_x else None,
                 _weight_gradient(x, grad, ctx.weight, ctx.in_by_out) if needs_weight else None,
                 _bias_gradient(grad, ctx.bias) if needs_bias else None,
                 None,
@@ -164,7 +197,7 @@ class _AdaptedLinears(torch.autograd.Function):
         weights, biases, rights, lefts = (parameters[first::4] for first in range(4))
         dtype, branch = x.dtype, x if dropped is None else dropped
         narrow = _narrow_adapters(rights, lefts, dtype)
-        hidden = branch @ narrow[0] * scaling
+        hidden = product(branch, narrow[0]) * scaling
         ctx.save_for_backward(
             x if any(weight.requires_grad for weight in weights) else None,
             branch,
@@ -191,7 +224,9 @@ class _AdaptedLinears(torch.autograd.Function):
         d_parameters: list[Tensor | None] = []
         with _without_autocast(hidden):
             # Scaled last, since fp16 would lose a small gradient that was scaled first.
-            d_hidden = _side_by_side([grad @ left.T for grad, left in zip(grads, narrow_lefts, strict=True)])
+            d_hidden = _side_by_side(
+                [product(grad, left.T) for grad, left in zip(grads, narrow_lefts, strict=True)]
+            )
             d_rights = _apart(wide_product(branch.T, d_hidden, rights[0].dtype) * ctx.scaling, count)
             for index, (grad, part) in enumerate(zip(grads, _apart(hidden, count), strict=True)):
                 needs_weight, needs_bias = needs[4 + 4 * index], needs[5 + 4 * index]
@@ -209,7 +244,7 @@ class _AdaptedLinears(torch.autograd.Function):
                 if ctx.shared_input:
                     d_x = _products()(d_hidden, right.T, ctx.scaling, None, grads, matrices)
                 else:
-                    d_dropped = d_hidden @ right.T * ctx.scaling
+                    d_dropped = product(d_hidden, right.T) * ctx.scaling
                     d_x = _products()(grads[0], matrices[0], 1.0, None, grads[1:], matrices[1:])
         return d_x, d_dropped, None, None, *d_parameters
 

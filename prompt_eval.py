@@ -6,6 +6,7 @@ import sys
 
 from utils.console import run_and_explain, start_log
 from utils.machine.ranks import Ranks
+from utils.printable import printable
 from utils.prompts.options import parse_options
 from utils.prompts.questions import BUILT_IN, read_prompts
 
@@ -21,7 +22,6 @@ def main(ranks: Ranks) -> None:
     # Imported only now, so that the checks above answer at once.
     from rich.console import Console
 
-    from utils.data.preview import printable
     from utils.prompts.comparison import compare, show
 
     for note in notes:

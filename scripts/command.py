@@ -1,5 +1,6 @@
 """The `step1-sft` command. The wheel holds this file as `step1_sft/__init__.py`, and the checkout's
 programs in `step1_sft/app/`. They run as scripts, so that their own `utils` comes before any other.
+In the checkout, the recipes start several ranks through this file.
 """
 
 import argparse
@@ -10,7 +11,8 @@ import socket
 import sys
 from pathlib import Path
 
-APP = Path(__file__).parent / "app"
+_HERE = Path(__file__).parent
+APP = _HERE / "app" if (_HERE / "app").is_dir() else _HERE.parent
 USAGE = """\
 step1-sft [--num_gpus N] FLAGS   fine-tune, on N GPUs of this machine
 step1-sft prompt_eval FLAGS      compare two models' answers
@@ -20,9 +22,13 @@ step1-sft prompt_eval FLAGS      compare two models' answers
 def _launcher(ranks: int, parser: argparse.ArgumentParser) -> list[str]:
     """What the deepspeed command starts on a node. That command would ignore CUDA_VISIBLE_DEVICES."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    devices = visible.split(",") if visible else [str(index) for index in range(ranks)]
+    if visible is None:
+        devices = [str(index) for index in range(ranks)]
+    else:
+        # The launcher sets the variable from this list, so "no GPU" needs a name for each rank.
+        devices = ["-1"] * ranks if visible in ("", "-1") else visible.split(",")
     if len(devices) < ranks:
-        parser.error(f"--num_gpus is {ranks}, but CUDA_VISIBLE_DEVICES names only {len(devices)}")
+        parser.error(f"{ranks} ranks were asked for, but CUDA_VISIBLE_DEVICES names fewer GPUs")
     world = base64.urlsafe_b64encode(json.dumps({"localhost": devices[:ranks]}).encode()).decode()
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
@@ -50,3 +56,7 @@ def python_arguments(arguments: list[str]) -> list[str]:
 def main() -> None:
     # Replaced, not started as a child, so that signals and the exit status pass straight through.
     os.execv(sys.executable, [sys.executable, *python_arguments(sys.argv[1:])])
+
+
+if __name__ == "__main__":
+    main()

@@ -16,7 +16,7 @@ from utils.model.kernels import gate
 from utils.model.layers import use_fast_layers
 from utils.model.loss import ChunkedHead, LogitTransform
 
-LENGTHS = (5, 300, 1, 33, 128)
+LENGTHS = (5, 300, 1, 33, 128, 1030)
 
 
 def assert_same(got, want, inputs, dtype, slack=1):
@@ -56,7 +56,7 @@ def test_attention_matches_one_masked_softmax(device, dtype, key_heads, window, 
     scores = torch.tanh(scores / softcap) * softcap if softcap else scores
     owner, place = torch.tensor(np.repeat(range(len(LENGTHS)), LENGTHS)), torch.arange(sum(LENGTHS))
     distance = place[:, None] - place
-    visible = (owner[:, None] == owner) & (distance >= 0) & (distance < (window or 1000))
+    visible = (owner[:, None] == owner) & (distance >= 0) & (distance < (window or 2000))
     want = (scores.masked_fill(~visible.to(device), -torch.inf).softmax(-1) @ value).transpose(1, 2)
     assert_same(got, want, inputs, dtype, slack=1.5)
 
@@ -72,6 +72,18 @@ def test_attention_dropout_drops_the_same_weights_forward_and_backward(device, d
     output, _ = attention.packed_attention(None, query, key, value, None, packing=packing, dropout=0.3)
     (gradient,) = torch.autograd.grad(output, value, output)
     assert error((gradient.double() * value).sum(), output.double().square().sum()) < 3e-3
+
+
+@pytest.mark.parametrize("length", [21, 270, 1030])
+def test_attention_with_dropout_and_a_softcap_has_the_gradient_of_its_output(length):
+    def attend(*tensors):
+        torch.manual_seed(0)
+        options = attention.Options(0.7, dropout=0.3, softcap=1.5)
+        return attention.by_products(*tensors, attention.Packing((3, length), None), options)
+
+    torch.manual_seed(1)
+    inputs = [torch.randn(3 + length, 2, size, dtype=torch.float64, requires_grad=True) for size in (4, 4, 2)]
+    assert torch.autograd.gradcheck(attend, inputs, fast_mode=True, atol=1e-8, rtol=1e-5)
 
 
 @pytest.mark.cuda

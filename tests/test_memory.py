@@ -75,6 +75,18 @@ def test_offloading_is_refused_where_the_host_is_too_small():
         planned("--zero_stage 2 --offload", 40, host_gib=16)
 
 
+def test_offloaded_state_is_pinned_only_where_the_host_has_room_for_torchs_rounding():
+    roomy, tight = (planned("--zero_stage 2 --offload", 40, host_gib=gib) for gib in (80, 40))
+    assert roomy.pinned and tight.offload and not tight.pinned
+    assert not planned("--zero_stage 2", 40).pinned
+
+
+def test_offloading_leaves_room_for_deepspeeds_copy_of_the_weights_at_start_up():
+    assert planned("", 11).offload
+    with pytest.raises(UserError, match="--zero_stage 3 --offload"):
+        planned("", 9.5)  # twice the 4.9 GiB of fp32 weights
+
+
 def test_evaluation_stays_within_what_training_was_planned_for():
     small_steps, size = replace(RECIPE, step_tokens=2500), SimpleNamespace(blocks=24, vocabulary=50272)
     kept, recomputed = (

@@ -157,5 +157,5 @@ def test_the_memory_plan_knows_the_saving():
 def test_without_bitsandbytes_it_is_refused_before_loading(flags, monkeypatch):
     quantized._bitsandbytes.cache_clear()
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
-    with pytest.raises(UserError, match=r"requirements-4bit\.txt"):
+    with pytest.raises(UserError, match=r"pip install bitsandbytes"):
         train_here(*flags, "--lora_dim", 4, "--load_in_4bit", "--check")

@@ -26,6 +26,10 @@ ALL_NODES = "opt/multi_node/run_66b.sh"
 STAND_IN = f"""#!/usr/bin/env bash
 [[ $1 == -c && $2 == *torch* ]] && exec echo "${{GPUS:-1}}"
 [[ $1 == -c ]] && exec '{sys.executable}' "$@"
+# The real script, up to the point where it would start the interpreter again.
+[[ $1 == */command.py ]] && exec '{sys.executable}' -c 'import runpy, sys
+sys.executable, *sys.argv = sys.argv[1:]
+runpy.run_path(sys.argv[0], run_name="__main__")' "$0" "$@"
 printf '%s\\n' "$@" >arguments
 echo "$0" >interpreter
 echo "${{CUDA_VISIBLE_DEVICES-unset}}" >devices
@@ -117,6 +121,7 @@ def recorded_call():
 
 
 def value_of(flag, words):
+    words = [part for word in words for part in word.split("=", 1)]
     return words[words.index(flag) + 1]
 
 
@@ -222,6 +227,7 @@ def test_one_gpu_is_the_first_visible_one_and_needs_no_port(visible, used):
         ({"GPUS": "3"}, ["0", "1", "2"]),
         ({"GPUS": "2", "CUDA_VISIBLE_DEVICES": "5,GPU-1f"}, ["5", "GPU-1f"]),
         ({"RANKS": "2", "CUDA_VISIBLE_DEVICES": "3,1,2"}, ["3", "1"]),
+        ({"RANKS": "2", "CUDA_VISIBLE_DEVICES": ""}, ["-1", "-1"]),
     ],
 )
 def test_several_gpus_get_a_rank_each_and_a_free_port(variables, devices):
@@ -256,7 +262,7 @@ def test_a_hostfile_goes_to_deepspeeds_runner():
 def test_a_mistake_is_named_before_anything_starts(arguments, variables, message):
     result = run(ALL_GPUS, *arguments, **variables)
     assert result.returncode == 2
-    assert message in result.stderr
+    assert message in result.stdout + result.stderr
     assert not Path("arguments").exists()
 
 

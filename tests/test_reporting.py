@@ -25,7 +25,6 @@ def resume_with_a_step_to_redo(flags, out, **options):
 
 
 def test_the_files_and_curves_of_a_resumed_run(flags, tmp_path):
-    pytest.importorskip("matplotlib")
     out, board = tmp_path / "out", ["--enable_tensorboard", "--tensorboard_path", tmp_path / "board"]
     summary = resume_with_a_step_to_redo([*flags, *board], out, draw=True)
     assert [evaluation["step"] for evaluation in summary["evaluations"]] == [0, 3, 4, 6, 8]
@@ -49,16 +48,15 @@ def test_the_files_and_curves_of_a_resumed_run(flags, tmp_path):
 
 
 def test_a_long_run_with_skipped_steps_and_no_evaluation_is_drawn():
-    pytest.importorskip("matplotlib")
     step = {"tokens": 10, "seconds": 1, "learning_rate": 0.1, "grad_norm": None}
     rows = [step | {"step": number, "loss": None if number == 50 else 2.0} for number in range(1, 200)]
     assert list(curves.make_figure(rows).axes[0].lines[-1].get_ydata()) == pytest.approx([2.0] * 199)
 
 
-def test_without_matplotlib_the_model_is_still_saved(flags, tmp_path, monkeypatch, caplog):
+def test_if_drawing_fails_the_model_is_still_saved(flags, tmp_path, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     train_here(*flags, draw=True)
-    assert (tmp_path / "out/model.safetensors").exists() and "pip install matplotlib" in caplog.text
+    assert (tmp_path / "out/model.safetensors").exists() and "was not drawn" in caplog.text
 
 
 def test_mlflow_gets_one_run_across_a_resume(flags, tmp_path, monkeypatch):

@@ -34,10 +34,10 @@ free_port() {
     "$python" -c 'import socket; s = socket.socket(); s.bind(("127.0.0.1", 0)); print(s.getsockname()[1])'
 }
 
-# Sets `starter` to the words between the interpreter and main.py. One rank needs none, and no port.
+# Sets `starter` to the words between the interpreter and the flags. One rank needs no launcher, and no port.
 choose_starter() {
-    local reach=$1 hostfile=${HOSTFILE:-} ranks=${RANKS:-} devices world
-    starter=()
+    local reach=$1 hostfile=${HOSTFILE:-} ranks=${RANKS:-}
+    starter=("$checkout/main.py")
     if [[ $reach == one_gpu ]]; then
         [[ -z ${CUDA_VISIBLE_DEVICES:-} ]] || export CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES%%,*}
         return
@@ -45,7 +45,7 @@ choose_starter() {
     [[ $reach == all_nodes && -z $hostfile && -f /job/hostfile ]] && hostfile=/job/hostfile
     if [[ -n $hostfile ]]; then
         [[ -f $hostfile ]] || refuse "HOSTFILE is $hostfile, which is not a file."
-        starter=(-m deepspeed.launcher.runner --hostfile "$hostfile" --master_port "$(free_port)")
+        starter=(-m deepspeed.launcher.runner --hostfile "$hostfile" --master_port "$(free_port)" "${starter[@]}")
         return
     fi
     if [[ -z $ranks ]]; then
@@ -53,19 +53,12 @@ choose_starter() {
         ranks=$("$python" -c 'import torch; print(max(1, torch.cuda.device_count()))' 2>/dev/null) || ranks=1
     fi
     [[ $ranks =~ ^[1-9][0-9]*$ ]] || refuse "RANKS is '$ranks', which is not a count."
-    ((ranks > 1)) || return 0
-    IFS=, read -ra devices <<<"${CUDA_VISIBLE_DEVICES:-$(seq -s, 0 $((ranks - 1)))}"
-    ((${#devices[@]} >= ranks)) || refuse "RANKS is $ranks, but CUDA_VISIBLE_DEVICES names fewer GPUs."
-    # This is what the deepspeed command starts on each node. Called directly, it starts sooner, takes
-    # GPUs by UUID too, and passes SIGTERM on to the ranks.
-    world=$(printf '"%s",' "${devices[@]:0:ranks}")
-    world=$(printf '{"localhost": [%s]}' "${world%,}" | base64 | tr -d '\n')
-    starter=(-m deepspeed.launcher.launch --world_info "$world" --master_port "$(free_port)" --log_level warning)
+    ((ranks == 1)) || starter=("$checkout/scripts/command.py" --num_gpus "$ranks")
 }
 
 # DeepSpeed's launcher would give the ranks only 30 seconds to save, so on this node they are told directly.
 stop_run() {
-    [[ $2 == *" deepspeed.launcher.launch "* ]] && pkill -TERM -P "$1" 2>/dev/null && return
+    [[ $2 == *"/scripts/command.py --num_gpus "* ]] && pkill -TERM -P "$1" 2>/dev/null && return
     kill -TERM "$1" 2>/dev/null
 }
 
@@ -122,7 +115,7 @@ launch() {
     choose_starter "$reach"
     mkdir -p -- "$output" && : >>"$output/training.log" ||
         refuse "Cannot write to $output. Give another output folder as the first argument."
-    run_logged "$output/training.log" "$python" "${starter[@]}" "$checkout/main.py" \
+    run_logged "$output/training.log" "$python" "${starter[@]}" \
         --model_name_or_path "${MODEL:-$model}" --data_path "${data[@]}" --max_seq_len 512 \
         --zero_stage "$zero_stage" --output_dir "$output" --tensorboard_path "$output" "${flags[@]}" "$@"
 }

@@ -1,4 +1,4 @@
-"""The ways in which a run ends early with a few lines, and no traceback."""
+"""The ways in which a run ends early with a few lines, and no traceback; and reading others' errors."""
 
 
 class UserError(Exception):
@@ -14,3 +14,15 @@ class Stopped(Exception):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.exit_code = 128 + signal_number
+
+
+def error_chain(error: BaseException) -> list[BaseException]:
+    """The error, then what led to it. Libraries wrap the telling one in vaguer ones."""
+    chain = [error]
+    while (earlier := chain[-1].__cause__ or chain[-1].__context__) is not None and earlier not in chain:
+        chain.append(earlier)
+    return chain
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -15,11 +15,13 @@ from utils.machine import allocator, memory
 from utils.machine.device_check import Device, DeviceCheck
 from utils.machine.memory_plan import ModelSize
 from utils.machine.ranks import Ranks
-from utils.model.configuration import explain_loading, load_config, position_limit
+from utils.model.configuration import load_config, position_limit
 from utils.model.dropout import fast_cpu_dropout
 from utils.model.layers import use_fast_layers
+from utils.model.load_failures import explain_loading
 from utils.model.loading import DTYPES, check_token_ids, make_room_for_token, open_model, outline_model, place
 from utils.model.objective import Objective
+from utils.model.prepacked import prepacked, weights_to_prepack
 from utils.model.size import measure, products_of
 from utils.model.trainable import ParameterGroup, choose_trainable
 from utils.output.export import Origin, bytes_to_save, export
@@ -101,14 +103,15 @@ def _train_model(
 ) -> dict[str, Any]:
     settings, data, team, resumed = job.settings, job.data, stopping.team, checkpoints.resumed
     use_fast_layers(model)
-    place(model, dtype, team.device, partitioner(config))
+    to_prepack = weights_to_prepack(model) if planning.plan.prepacked else []
+    place(model, dtype, team.device, partitioner(config), to_prepack)
     objective = Objective(model, dtype)
     restore_weights(checkpoints, model)
     engine, optimizer = start_engine(objective, groups, config)
     if team.device.type == "cpu":
         allocator.keep_freed_host_memory()
     trainer = Trainer(engine, team, planning, settings.max_grad_norm, stopping)
-    with fast_cpu_dropout(team.device):
+    with fast_cpu_dropout(team.device), prepacked(to_prepack, dtype):
         rehearse(trainer, data, steps * planning.work.step_tokens, settings.compile)
         restore_optimizer(checkpoints, trainer, optimizer)
         history = resumed.state["history"] if resumed else None
@@ -151,7 +154,7 @@ def fine_tune(job: Job, device: Device, ranks: Ranks) -> None:
                 "The ranks' devices differ, and so do their dtypes.", "Give --dtype fp16 or fp32."
             )
         planning = plan_memory(settings, job.size, data, steps, dtype, team, checkpoints.earlier_plan)
-        config = make_config(settings, planning.plan, job.size.trainable, device.kind == "cuda", overlay)
+        config = make_config(settings, planning.plan, job.size.trainable, overlay)
         check_config(config)
         log.info(planning.describe())
         if settings.check:

@@ -100,7 +100,7 @@ def portable_values(settings: Settings) -> dict[str, Any]:
 
 
 def write_settings(settings: Settings, path: Path) -> None:
-    heading = "# Repeat this run with: python main.py --config THIS_FILE --output_dir NEW_FOLDER\n"
+    heading = "# Repeat this run with the flags: --config THIS_FILE --output_dir NEW_FOLDER\n"
     heading += "# null: follows from the model, the data or the machine.\n"
     body = yaml.safe_dump(portable_values(settings), sort_keys=False, allow_unicode=True)
     path.write_text(heading + body, encoding="utf-8")

@@ -54,6 +54,12 @@ SAVED = {
     "index-column.csv": table([(n, *pair) for n, pair in enumerate(PAIRS)], ("", "question", "answer")),
     "ragged.csv": table([(*PAIRS[0], "x", "", ""), *PAIRS[1:]], ("question", "answer", "note")),
     "repeated-header.csv": table(PAIRS[:2]) + table(PAIRS[2:]),
+    "repeated-wordy-header.csv": "".join(
+        table([(1, *pair) for pair in half], ("Row ID", "Question", "Answer"))
+        for half in (PAIRS[:2], PAIRS[2:])
+    ),
+    "pipes.csv": table(delimiter="|"),
+    "clean.ndjson": LINES,
     "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
 }
 ENCODED = {
@@ -71,11 +77,21 @@ def test_every_way_of_saving_gives_the_same_tokens(name, tmp_path, prepare, toke
         assert texts(prepare(path).train, tokenizer) == EXPECTED, way
 
 
-def test_parquet_plain_and_gzipped(tmp_path, prepare, tokenizer):
-    pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "a.parquet", row_group_size=3)
-    (tmp_path / "a.parquet.gz").write_bytes(gzip.compress((tmp_path / "a.parquet").read_bytes()))
-    for name in ("a.parquet", "a.parquet.gz"):
-        assert texts(prepare(tmp_path / name).train, tokenizer) == EXPECTED
+@pytest.mark.parametrize(
+    ("name", "writer"),
+    [
+        ("a.parquet", pq.ParquetWriter),
+        ("stream.arrow", pa.ipc.new_stream),
+        ("feather.arrow", pa.ipc.new_file),
+    ],
+)
+def test_columnar_files_plain_and_gzipped(name, writer, tmp_path, prepare, tokenizer):
+    rows, path = pa.Table.from_pylist(ROWS), tmp_path / name
+    with writer(str(path), rows.schema) as file:
+        file.write_table(rows, 3)
+    (tmp_path / f"{name}.gz").write_bytes(gzip.compress(path.read_bytes()))
+    for saved in (path, f"{path}.gz"):
+        assert texts(prepare(saved).train, tokenizer) == EXPECTED
 
 
 def test_a_text_file_has_an_example_on_each_line(tmp_path, prepare, tokenizer):

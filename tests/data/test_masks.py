@@ -6,9 +6,11 @@ import re
 from itertools import accumulate
 
 import pytest
+from tokenizers import normalizers
 from transformers import ByT5Tokenizer
 
 from tests.data.made_up import WORDS, make_tokenizer, reported, scored, texts, turns, write_jsonl
+from utils.data import encode
 from utils.errors import UserError
 
 # Between « and » is what should be scored. The code under test never sees those marks.
@@ -106,6 +108,27 @@ def test_a_token_is_scored_if_it_holds_a_byte_of_the_reply(seed, tmp_path, prepa
         ends = accumulate(map(len, tokenizer.convert_ids_to_tokens(ids[1:])))
         expected = [False, *(end > len(row["prompt"].encode()) for end in ends), True]
         assert [a.tolist() for a in data.train[number]] == [[*ids, tokenizer.eos_token_id], expected]
+
+
+@pytest.mark.parametrize("change", ["nothing", "composes", "lowers", "adds a space"])
+def test_counting_bytes_gives_the_marks_that_the_tokenizers_offsets_give(change, monkeypatch):
+    tokenizer, chance = make_tokenizer(), random.Random(0)
+    backend = tokenizer.backend_tokenizer
+    backend.normalizer = {"composes": normalizers.NFC(), "lowers": normalizers.Lowercase()}.get(change)
+    backend.pre_tokenizer.add_prefix_space = change == "adds a space"
+    passages = []
+    for _ in range(200):
+        text = "".join(chance.choices([sentence(chance), "e\u0301", "İ", "🙂", "</s>", " ", "\n"], k=6))
+        places = sorted(chance.sample(range(len(text) + 1), 4))
+        passages.append(encode.Passage(text, [tuple(places[:2]), tuple(places[2:])], templated=True))
+
+    def marks():
+        return [trained.tolist() for _, trained in encode.Encoder(tokenizer, 0).encode(passages)]
+
+    assert (encode._token_bytes(backend) is None) == (change == "lowers")
+    counted = marks()
+    monkeypatch.setattr(encode, "_token_bytes", lambda _: None)
+    assert counted == marks()
 
 
 def test_the_token_that_straddles_prompt_and_reply_is_scored(tmp_path, prepare, tokenizer):

@@ -18,6 +18,7 @@ ONE_TURN = {
     "prompt-response": {"prompt": "the cat", "response": "sat"},
     "question-answer": {"question": "the cat", "answer": "sat"},
     "alpaca": {"instruction": "the cat", "input": "", "output": "sat", "text": "another form"},
+    "alpaca-and-prompt": {"instruction": "the cat", "output": "sat", "prompt": "### the cat ### sat"},
     "alpaca-input-only": {"instruction": "", "input": "the cat", "output": "sat"},
     "input-output": {"input": "the cat", "output": "sat"},
     "already-templated": {"prompt": ASKED, "response": " sat"},
@@ -50,6 +51,7 @@ def test_every_spelling_of_one_exchange_gives_one_example(shape, tmp_path, prepa
         ({"text": "the cat sat"}, [], " cat sat</s>"),
         ({"text": "the cat sat"}, ["--train_on", "completion"], " cat sat</s>"),
         ({"Body": "the cat sat"}, ["--response_column", "Body"], " cat sat</s>"),
+        ({"instruction": "no", "text": "the cat sat"}, ["--response_column", "text"], " cat sat</s>"),
     ],
 )
 def test_text_is_joined_as_it_stands(row, flags, expected, tmp_path, prepare, tokenizer):
@@ -66,6 +68,20 @@ def test_alpaca_with_input_system_and_history(tmp_path, prepare, tokenizer):
     expected = "\n\nSystem: s\n\nHuman: d\n\nAssistant: e</s>\n\nHuman: a\n\nb\n\nAssistant: c</s>"
     assert texts(data.train, tokenizer) == [expected]
     assert scored(data.train, tokenizer) == [" e</s>", " c</s>"]
+
+
+def test_a_system_prompt_beside_prompt_and_completion_is_kept(tmp_path, prepare, tokenizer):
+    row = {"system": "s", "prompt": "the cat", "completion": "sat"}
+    data = prepare(write_jsonl(tmp_path / "a.jsonl", [row]))
+    assert texts(data.train, tokenizer) == [f"\n\nSystem: s{ASKED} sat</s>"]
+
+
+def test_a_template_that_writes_the_date_gives_the_same_tokens_every_day(tmp_path, prepare, tokenizer):
+    tokenizer.chat_template = (
+        "{{ strftime_now('%Y-%m-%d') }}{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}"
+    )
+    data = prepare(write_jsonl(tmp_path / "a.jsonl", [ONE_TURN["messages"]]))
+    assert texts(data.train, tokenizer) == ["2025-01-01<s>the cat</s><s>sat</s>"]
 
 
 def test_a_reply_that_looks_like_messages_stays_text(tmp_path, prepare, tokenizer):
@@ -107,6 +123,7 @@ def test_given_columns_win_and_a_misspelt_one_is_refused(tmp_path, prepare, toke
     path = write_jsonl(tmp_path / "a.jsonl", [row])
     data = prepare(path, "--prompt_column", "Ticket text", "--response_column", "fix")
     assert texts(data.train, tokenizer) == [f"{ASKED} sat</s>"]
+    assert texts(prepare(path, "--prompt_column", "Ticket text").train, tokenizer) == [f"{ASKED} no</s>"]
     with pytest.raises(UserError, match=r"No data file has the columns \['fixx'\].*'fix'"):
         prepare(path, "--response_column", "fixx")
 

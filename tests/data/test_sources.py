@@ -125,7 +125,6 @@ def test_a_named_set_by_its_name_and_as_a_local_copy(name, hub, tmp_path, monkey
         assert texts(data.train, tokenizer) == [text + "</s>"] * (10 if eval_split else 9)
         assert texts(data.eval, tokenizer) == [text + "</s>"] * (3 if eval_split else 1)
         assert data.train[0][1][1:].all()
-        assert data.max_seq_len == 512
 
 
 def test_the_split_has_deepspeed_chats_sizes_and_rows():
@@ -205,7 +204,7 @@ def test_default_lengths(tmp_path, prepare):
     named, other = (write_jsonl(tmp_path / name, rows) for name in ("Dahoas/rm-static/a.jsonl", "a.jsonl"))
     assert prepare(named, other).train.lengths.tolist() == [512, 4096]
     data = prepare(named, other, position_limit=1024)
-    assert (data.train.lengths.tolist(), data.max_seq_len) == ([512, 1024], 1024)
+    assert data.train.lengths.tolist() == [512, 1024]
     assert prepare(named, "--eval_data_path", other).eval.lengths.tolist() == [512]
     with pytest.raises(UserError, match="beyond the model's 1024 positions"):
         prepare(other, "--max_seq_len", 1025, position_limit=1024)
@@ -220,6 +219,9 @@ def test_default_lengths(tmp_path, prepare):
         ("x/train/0.jsonl y/train/0.jsonl y/dev/0.jsonl", "", "ab", "c", ""),
         ("x/train/0.jsonl y/train/0.jsonl y/dev/0.jsonl", ":y", "b", "c", ""),
         ("train_gen-00000-of-00001.jsonl train_sft-00000-of-00001.jsonl", "", "b", "", "train_gen"),
+        ("training_data.jsonl training_data_test.jsonl", "", "a", "b", ""),
+        ("train_val/train.jsonl train_val/val.jsonl", "", "a", "b", ""),
+        ("train/test_cases.jsonl train/config.jsonl", "", "ba", "", ""),
         ("train.jsonl test.jsonl", "::test", "b", "", "train"),
     ],
 )
@@ -247,6 +249,11 @@ def test_a_card_gives_the_configurations_as_it_does_to_datasets(tmp_path, prepar
             assert texts(examples, tokenizer) == [row["text"] + "</s>" for row in expected.get(split, [])]
     with pytest.raises(UserError, match="has the configurations main, other"):
         prepare(tmp_path / "set")
+    for path in tmp_path.glob("set/*/one.jsonl"):
+        path.unlink()
+    with pytest.raises(UserError, match="lists a split called train, but has no readable file"):
+        prepare(f"{tmp_path}/set:main")
+    assert "1 for training (its test split)" in reported(prepare(f"{tmp_path}/set:main:test"))
 
 
 @pytest.mark.parametrize(
@@ -284,3 +291,13 @@ def test_a_script_set_with_several_configurations_needs_one_named(hub, prepare):
     hub.scripts["some/set"] = ["de", "fr"]
     with pytest.raises(UserError, match=r"loader script.*de, fr"):
         prepare("some/set")
+
+
+def test_a_hub_failure_shows_no_credentials(hub, monkeypatch, prepare):
+    def refuse(*_, **__):
+        raise ConnectionError("cannot reach https://me:secret@127.0.0.1/file?signature=secret")
+
+    monkeypatch.setattr(datasets, "load_dataset", refuse)
+    with pytest.raises(UserError, match=r"cannot reach https://127\.0\.0\.1/file") as refusal:
+        prepare("some/set")
+    assert "secret" not in str(refusal.value)

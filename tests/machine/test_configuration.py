@@ -7,7 +7,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
 from utils.errors import UserError
-from utils.model.configuration import explain_loading, load_config, position_limit, set_dropout
+from utils.model.configuration import load_config, position_limit, set_dropout
+from utils.model.load_failures import explain_loading
 from utils.settings import Settings
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 2631639353\n"

@@ -7,7 +7,8 @@ from transformers.utils import hub as transformers_hub
 
 from tests.machine.hub_mock import self_signed, serve_hub
 from utils.errors import UserError
-from utils.model.configuration import explain_loading, load_config, position_limit
+from utils.model.configuration import load_config, position_limit
+from utils.model.load_failures import explain_loading
 from utils.settings import Settings
 
 

@@ -175,7 +175,7 @@ def test_which_cards_a_wheel_serves(capability, architectures, served):
 
 def test_one_rank_beside_two_gpus_is_told_how_to_use_both():
     two = replace(HEALTHY, gpu_count=2)
-    assert "deepspeed --num_gpus 2 main.py" in remarks(two, local_ranks=1)[0]
+    assert "--num_gpus 2, given to `deepspeed`" in remarks(two, local_ranks=1)[0]
     assert remarks(two, local_ranks=2) == ()
 
 

@@ -112,6 +112,8 @@ class Builder:
         shape = self._shape(source, columns)
         if rows and not shape:
             wanted = f"{source.name} needs {', '.join(source.named.shape.columns)}. " if source.named else ""
+            if source.train and path in source.eval:
+                wanted += "If this split has no replies, give other rows as --eval_data_path. "
             raise UserError(
                 f"The columns of {path} are not recognised: {list(columns)!r:.300}",
                 f"{wanted}Name them with --prompt_column and --response_column (that alone for plain text). "
@@ -226,7 +228,8 @@ def _describe(
     source: Source, files: list[_File], selection: Selection, tally: _Tally, limit: int
 ) -> list[str]:
     rows, train, held = sum(file.rows for file in files), len(selection.train), len(selection.eval)
-    lines = [f"{train:,} for training, {held:,} for evaluation ({selection.eval_origin})"]
+    origin = "" if source.train_split in (None, "train") else f" (its {source.train_split} split)"
+    lines = [f"{train:,} for training{origin}, {held:,} for evaluation ({selection.eval_origin})"]
     if aside := rows - train - held:
         shares = ",".join(f"{share:g}" for share in source.shares or ())
         lines.append(f"{aside:,} set aside by " + (f"--data_split {shares}" if shares else "the 9:1 cut"))

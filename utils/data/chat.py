@@ -1,26 +1,22 @@
 """Writes a conversation with a chat template, and finds the replies in what it wrote.
 
-Few templates mark their replies, and many write a turn differently once another follows it, so neither
-marks nor the lengths of prefixes will do. The conversation is written a second time with a tag at the end
-of each message. A reply then runs from the opener after one tag to the closer after the next.
+A reply runs from the opener after the end of one message to the closer after the end of the next.
 """
 
 import json
 import re
 from bisect import bisect_right
-from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from utils.data.encode import Passage, Span
+from utils.data.message_ends import LOST, MessageEnds
 from utils.data.records import Conversation, Message, Unusable
 from utils.data.template import Template
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_TAG = "q7zj{}jz7q"  # letters and digits, which no escaping changes
-_TAGS = re.compile(_TAG.format(r"(\d+)"))
-_LOST = "its replies cannot be found in what the chat template writes"
+_THINK = re.compile("</?think>")
 
 
 class Chat:
@@ -29,6 +25,7 @@ class Chat:
     ) -> None:
         """With `always_end`, the end token follows the last reply even if the template closes that."""
         self._template = template
+        self._ends = MessageEnds(template)
         self._begin_token = tokenizer.bos_token or ""
         self._end_token = end_token
         self._always_end = always_end
@@ -38,14 +35,13 @@ class Chat:
     def write(self, conversation: Conversation, scores_all: bool) -> Passage:
         messages, tools = self._adapted(conversation)
         text = self._template.render(messages, tools)
-        tagged = self._template.render([_with_tag(m, number) for number, m in enumerate(messages)], tools)
-        text, replies = self._find_replies(text, messages, _tag_places(tagged, text))
+        text, replies = self._find_replies(text, messages, self._ends.find(text, messages, tools))
         if any(part not in text for message in messages for part in _reply_parts(message)):
             self.notes["the chat template leaves out part of some replies, such as their reasoning"] = None
         return Passage(text, None if scores_all else replies, templated=True)
 
     def _find_replies(
-        self, text: str, messages: list[Message], tags: dict[int, int]
+        self, text: str, messages: list[Message], ends: dict[int, int]
     ) -> tuple[str, list[Span]]:
         closers = self._template.closers
         replies, unclosed = [], []
@@ -53,16 +49,16 @@ class Chat:
         for number, message in enumerate(messages):
             asked = asked or message["role"] == "user"
             if message["role"] != "assistant" or not asked:  # an opening greeting answers nothing
-                at = max(at, tags.get(number, 0))
+                at = max(at, ends.get(number, 0))
                 continue
-            limit = tags.get(number + 1, len(text))
+            limit = ends.get(number + 1, len(text))
             start = self._start(text, messages[number - 1]["role"], at, limit)
-            at = max(start, tags.get(number, 0))
-            for call in message.get("tool_calls", ()):  # calls hold no tag, and come after the content
+            at = max(start, ends.get(number, 0))
+            for call in message.get("tool_calls", ()):  # calls come after the content
                 at = max(at, text.find(call["function"]["name"], at, limit))
             is_last, is_call = number == len(messages) - 1, "tool_calls" in message
-            if not is_call and number not in tags:
-                raise Unusable(_LOST)
+            if not is_call and number not in ends:
+                raise Unusable(LOST)
             closer = closers.call if is_call else closers.last if is_last else closers.earlier
             if is_call and is_last and closer not in text[at:]:
                 closer = closers.last
@@ -79,7 +75,7 @@ class Chat:
                     None
                 )
             else:
-                raise Unusable(_LOST)
+                raise Unusable(LOST)
             if message.get("weight") != 0:
                 replies.append((start, end))
         return self._with_end_tokens(text, replies, unclosed)
@@ -88,7 +84,7 @@ class Chat:
         always, prompt = self._template.opener(previous_role)
         found = text.find(always, at, limit)
         if found < 0:
-            raise Unusable(_LOST)
+            raise Unusable(LOST)
         return found + len(prompt if text.startswith(prompt, found) else always)
 
     def _with_end_tokens(self, text: str, replies: list[Span], places: list[int]) -> tuple[str, list[Span]]:
@@ -133,23 +129,7 @@ def _reply_parts(message: Message) -> list[str]:
     if message["role"] != "assistant":
         return []
     reasoning = str(message.get("reasoning_content") or message.get("thinking") or "")
-    return [part.strip() for part in [reasoning, *re.split("</?think>", message["content"])]]
-
-
-def _with_tag(message: Message, number: int) -> Message:
-    """The tag goes before any trailing white space, so that a template which trims still does."""
-    content = message["content"]
-    kept = content.rstrip()
-    if not kept and message["role"] == "assistant":
-        return message
-    return message | {"content": kept + _TAG.format(number) + content[len(kept) :]}
-
-
-def _tag_places(tagged: str, text: str) -> dict[int, int]:
-    pieces = _TAGS.split(tagged)
-    if "".join(pieces[::2]) != text:
-        raise Unusable(_LOST)
-    return dict(zip(map(int, pieces[1::2]), accumulate(map(len, pieces[::2])), strict=False))
+    return [part.strip() for part in [reasoning, *_THINK.split(message["content"])]]
 
 
 def _as_plain_turn(message: Message) -> Message:

@@ -1,8 +1,10 @@
 """From text, and the places of the replies in it, to tokens and the marks of those that are scored."""
 
+import unicodedata
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -54,13 +56,26 @@ class Encoder:
         return tokens, trained
 
     def _by_offsets(self, passages: Sequence[Passage]) -> Iterator[tuple[list[int], list[Span]]]:
-        needs_offsets = any(passage.replies for passage in passages)
-        encode = self._backend.encode_batch if needs_offsets else self._backend.encode_batch_fast
-        encodings = encode([passage.text for passage in passages], add_special_tokens=False)
-        return (
-            (encoding.ids, [_overlapping(encoding, *span) for span in passage.replies or ()])
-            for passage, encoding in zip(passages, encodings, strict=True)
-        )
+        # The tokenizer's own offsets double its time.
+        if any(passage.replies for passage in passages) and self._token_bytes is None:
+            encodings = self._backend.encode_batch([p.text for p in passages], add_special_tokens=False)
+            return map(_with_spans, passages, encodings)
+        encodings = self._backend.encode_batch_fast([p.text for p in passages], add_special_tokens=False)
+        return map(self._by_bytes, passages, (encoding.ids for encoding in encodings))
+
+    @cached_property
+    def _token_bytes(self) -> np.ndarray | None:
+        return _token_bytes(self._backend)
+
+    def _by_bytes(self, passage: Passage, ids: list[int]) -> tuple[list[int], list[Span]]:
+        text = passage.text
+        if not passage.replies or self._token_bytes is None:
+            return ids, []
+        ends = self._token_bytes[ids].cumsum().tolist()
+        if ends[-1:] != [len(text.encode())] or not unicodedata.is_normalized("NFC", text):
+            return _with_spans(passage, self._backend.encode(text, add_special_tokens=False))
+        spans = [(len(text[:start].encode()), len(text[:end].encode())) for start, end in passage.replies]
+        return ids, [(bisect_right(ends, start), bisect_left(ends, end) + 1) for start, end in spans]
 
     def _by_prefixes(self, passages: Sequence[Passage]) -> Iterator[tuple[list[int], list[Span]]]:
         """For tokenizers written in Python, which give no offsets."""
@@ -87,6 +102,24 @@ def _bare_backend(tokenizer: "PreTrainedTokenizerBase") -> Any:
     backend.no_padding()
     backend.post_processor = None
     return backend
+
+
+def _token_bytes(backend: Any) -> np.ndarray | None:
+    """How many bytes of the text each token stands for, where the tokenizer's tokens are just its bytes."""
+    from tokenizers import decoders, normalizers
+
+    added = backend.get_added_tokens_decoder()
+    keeps_text = backend.normalizer is None or isinstance(backend.normalizer, normalizers.NFC)
+    eats_spaces = any(token.lstrip or token.rstrip for token in added.values())
+    if eats_spaces or not (keeps_text and isinstance(backend.decoder, decoders.ByteLevel)):
+        return None
+    sizes = {number: len(token) for token, number in backend.get_vocab().items()}
+    sizes |= {number: len(token.content.encode()) for number, token in added.items()}
+    return np.array([sizes.get(number, 0) for number in range(max(sizes) + 1)])
+
+
+def _with_spans(passage: Passage, encoding: Any) -> tuple[list[int], list[Span]]:
+    return encoding.ids, [_overlapping(encoding, *span) for span in passage.replies or ()]
 
 
 def _overlapping(encoding: Any, start: int, end: int) -> Span:

@@ -16,6 +16,7 @@ JSON = (".json", ".jsonl", ".ndjson")
 TABLES = {".csv": ",", ".tsv": "\t"}
 COLUMNAR = (".parquet", ".arrow")
 SUFFIXES = (*JSON, *TABLES, *COLUMNAR, ".txt")
+_FEATHER = b"ARROW1"  # pandas and polars save this form of Arrow, and `datasets` the other
 SAVE_AS_UTF8 = 'Save the file as UTF-8 (in a spreadsheet, "CSV UTF-8").'
 
 
@@ -101,7 +102,11 @@ def _columnar_rows(stream: IO[bytes], suffix: str) -> Iterator[Row]:
             # Buffered, because one row group can be the whole file.
             file = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
             batches = file.iter_batches(rows_at_once, use_threads=False)
+        elif stream.read(len(_FEATHER)) == _FEATHER:
+            table = pa.ipc.open_file(stream)
+            batches = map(table.get_batch, range(table.num_record_batches))
         else:
+            stream.seek(0)
             batches = pa.ipc.open_stream(stream)
         for batch in batches:
             nested = [field.name for field in batch.schema if "struct<" in str(field.type)]

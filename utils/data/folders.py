@@ -15,7 +15,14 @@ Splits = dict[str, list[Path]]
 # Best first: a test split is kept for last, and often has no replies.
 EVAL_WORDS = ("validation", "valid", "val", "dev", "eval", "evaluation", "test", "testing")
 TRAIN_WORDS = ("train", "training")
-NOT_DATA = ("dataset_info", "dataset_infos", "config", "readme", "license", "requirements")
+NOT_DATA = (
+    "dataset_info.json",
+    "dataset_infos.json",
+    "config.json",
+    "readme.txt",
+    "license.txt",
+    "requirements.txt",
+)
 UNREADABLE = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".zst", ".bz2", ".xz")
 _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
 
@@ -32,7 +39,7 @@ def folder_splits(folder: Path, config: str | None) -> Splits:
             f"The description of the data in {folder} cannot be read: {error!r}",
             "Download or save it again, or name its data files.",
         ) from error
-    if not splits:
+    if not any(splits.values()):
         raise UserError(
             f"{folder} holds no data files.", f"They end in {', '.join(SUFFIXES)}, or those and .gz."
         )
@@ -72,7 +79,7 @@ def _described_by_card(folder: Path, config: str | None) -> Splits:
         split, patterns = (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
         for pattern in _as_list(patterns):
             splits[split] += [root / file for file in _files(root, pattern) if format_of(file) in SUFFIXES]
-    return {split: files for split, files in splits.items() if files}
+    return dict(splits)
 
 
 def _card(readme: Path) -> dict[str, Any]:
@@ -102,7 +109,7 @@ def _by_name(folder: Path, config: str | None) -> Splits:
         file
         for file in _files(folder, "**/*")
         if format_of(file) in SUFFIXES + UNREADABLE
-        and _stem(file).lower() not in NOT_DATA
+        and file.name.lower() not in NOT_DATA
         and not any(part.startswith("__") for part in file.parts)
     ]
     if config:
@@ -142,5 +149,7 @@ def _split_of(file: Path) -> str:
     known = (*TRAIN_WORDS, *EVAL_WORDS)
     if (shard := _SHARD.match(file.name)) and set(words(shard[1])) & set(known):
         return shard[1]
-    found = next((word for part in file.parts for word in words(part) if word in known), "")
+    # A folder or file that is named for a split decides. Otherwise the last word does: training_data_test.
+    named = [part.lower() for part in (*file.parts[:-1], _stem(file))]
+    found = next((word for word in reversed([*words(str(file)), *named]) if word in known), "")
     return "train" if found in TRAIN_WORDS else found

@@ -57,6 +57,8 @@ def _latest_commit(repository: str) -> str | None:
 def _download(repository: str, config: str | None) -> Any:
     import datasets
 
+    from utils.machine.hub import without_credentials
+
     try:
         try:
             return datasets.load_dataset(repository, config, keep_in_memory=False)
@@ -72,7 +74,7 @@ def _download(repository: str, config: str | None) -> Any:
     except Exception as error:  # The Hub client, its HTTP library and each file format raise their own kinds.
         raise UserError(
             f"{repository} is not a file or folder here, and the Hub did not supply it: "
-            f"{error.__cause__ or error}",
+            f"{without_credentials(str(error.__cause__ or error))}",
             "Check the name and the connection; give a configuration as NAME:CONFIG; for a private or "
             "gated set, run `hf auth login`. A downloaded copy works too.",
         ) from error

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from dataclasses import dataclass
-from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +29,6 @@ KEYED_FLAGS = ("seed", "prompt_column", "response_column", "train_on", "add_eot_
 class PreparedData:
     train: Examples
     eval: Examples  # may be empty
-    max_seq_len: int
     largest_token_id: int
     stop_token_ids: tuple[int, ...]  # the tokens that end a reply in this data
     report: tuple[str, ...]
@@ -80,9 +78,7 @@ def prepare_data(
         + (f" (of {len(held):,}, by --max_eval_examples)" if len(kept) < len(held) else "")
         + (", from the cache" if cached else "")
     )
-    return PreparedData(
-        train, kept, longest, facts["largest_token_id"], tuple(facts["stop_token_ids"]), tuple(report)
-    )
+    return PreparedData(train, kept, facts["largest_token_id"], tuple(facts["stop_token_ids"]), tuple(report))
 
 
 def _default_length(source: Source, position_limit: int | None) -> int:
@@ -97,7 +93,7 @@ def _first(examples: Examples, count: int | None) -> Examples:
 
 def _contents(sources: list[Source]) -> list[Any]:
     return [
-        [source.name, source.shares, source.eval_split, source.unused]
+        [source.name, source.shares, source.train_split, source.eval_split, source.unused]
         + [[(str(path), file_digest(path)) for path in files] for files in (source.train, source.eval)]
         for source in sources
     ]
@@ -110,7 +106,6 @@ def _key(settings: Settings, tokenizer: "PreTrainedTokenizerBase", template: Any
         tokenizer_identity(tokenizer),
         end_token_id(tokenizer, settings),
         template,
-        date.today() if "strftime_now" in str(template) else None,
         # This code decides the tokens too, and a version number could be forgotten.
         [file_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))],
     ]

@@ -1,6 +1,5 @@
 """--preview_data: the counts, the lengths, and examples as the model sees them."""
 
-import unicodedata
 from itertools import groupby, pairwise
 from typing import TYPE_CHECKING
 
@@ -8,15 +7,13 @@ import numpy as np
 
 from utils.data.examples import Examples
 from utils.data.prepare import PreparedData
+from utils.printable import CLOSE, OPEN, printable
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-OPEN, CLOSE = "⟦", "⟧"
 BARS = 10
 BAR_WIDTH = 40
-# Control and format characters, surrogates and Unicode's own line breaks.
-INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
 
 
 def render_preview(data: PreparedData, tokenizer: "PreTrainedTokenizerBase", count: int) -> str:
@@ -54,13 +51,3 @@ def _marked(examples: Examples, index: int, tokenizer: "PreTrainedTokenizerBase"
         piece, shown = printable(text[shown:]), len(text)
         pieces.append(f"{OPEN}{piece}{CLOSE}" if is_trained else piece)
     return "".join(pieces)
-
-
-def printable(text: str) -> str:
-    """Escapes what would act on a terminal, or pass for one of our marks."""
-    return "".join(
-        ascii(c)[1:-1]
-        if c in OPEN + CLOSE or (unicodedata.category(c) in INVISIBLE and c not in "\n\t")
-        else c
-        for c in text
-    )

@@ -108,3 +108,8 @@ def required_text(value: Any, name: str) -> str:
     if not text or text.isspace():
         raise Unusable(f"{name} is missing or empty")
     return text
+
+
+def asks_already(prompt: str) -> bool:
+    """A prompt in rm-static's form has been through a template, and must not pass through another."""
+    return prompt.rstrip().endswith("Assistant:")

@@ -14,6 +14,7 @@ from utils.data.records import (
     Row,
     Text,
     Unusable,
+    asks_already,
     column_name,
     optional_text,
     required_text,
@@ -27,6 +28,7 @@ PROMPTS = ("prompt", "instruction", "question", "query", "problem", "input")
 REPLIES = ("chosen", "response", "completion", "output", "solution", "answer")
 CONTEXTS = ("input", "context")
 SYSTEMS = ("system", "system_prompt")
+ALPACA = ("instruction", "output")
 TEXTS = ("text", "chosen")
 # Pairs that are by convention two halves of one text, not a question and its answer.
 JOINED = (("prompt", "chosen"), ("prompt", "completion"))
@@ -43,10 +45,14 @@ class Shape:
 
 def recognise(columns: Collection[str], settings: Settings) -> Shape | None:
     prompt, reply = _first(PROMPTS, columns), _first(REPLIES, columns)
+    if all(
+        name in columns for name in ALPACA
+    ):  # a `prompt` beside these is often the whole formatted example
+        prompt, reply = ALPACA
     if has_given_columns(columns, settings):
         given_prompt, given_reply = given_columns(settings)
         reply = given_reply or _first(REPLIES, set(columns) - {given_prompt})
-        prompt = given_prompt or _first(PROMPTS, set(columns) - {reply})
+        prompt = given_prompt or (None if reply == "text" else _first(PROMPTS, set(columns) - {reply}))
         if not reply:
             return None
     elif turns := _first(CONVERSATIONS, columns):
@@ -59,9 +65,10 @@ def recognise(columns: Collection[str], settings: Settings) -> Shape | None:
         return None
     if not prompt:
         return Shape((reply,), partial(_whole, reply))
-    if (prompt, reply) in JOINED and not settings.chat_template:
-        return Shape((prompt, reply), partial(_pair, prompt, None, reply, True), reply == "chosen")
     context = None if settings.prompt_column else _first(CONTEXTS, set(columns) - {prompt, reply})
+    has_more = context or _first((*SYSTEMS, "history"), columns)  # which joining would leave out
+    if (prompt, reply) in JOINED and not (has_more or settings.chat_template):
+        return Shape((prompt, reply), partial(_pair, prompt, None, reply, True), reply == "chosen")
     used = tuple(name for name in (prompt, context, reply) if name)
     return Shape(used, partial(_pair, prompt, context, reply, False), (prompt, reply) == JOINED[0])
 
@@ -138,8 +145,7 @@ def _pair(prompt: str, context: str | None, reply: str, joined: bool, row: Row) 
         row = row | {prompt: f"{asked}\n\n{extra}" if asked.strip() else extra}
     if not (_holds_messages(row.get(prompt)) or _holds_messages(row.get(reply))):
         text = Text(required_text(row.get(prompt), prompt), required_text(row.get(reply), reply))
-        # A prompt in rm-static's form has been through a template already.
-        if joined or text.prompt.rstrip().endswith("Assistant:"):
+        if joined or asks_already(text.prompt):
             _refuse_undesirable(row)
             return text
     before = [*_history(row), *_turns(row, prompt, "user")]

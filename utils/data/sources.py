@@ -22,6 +22,7 @@ class Source:
     shares: tuple[float, ...] | None  # None: used whole
     train: list[Path]
     eval: list[Path]
+    train_split: str | None
     eval_split: str | None
     unused: list[str]  # the other splits and files
 
@@ -41,8 +42,13 @@ def find_sources(settings: Settings, cache_folder: Path) -> list[Source]:
                 train, held = None, split or _eval_split(splits, named) or _train_split(path, splits)
             else:
                 train = split or _train_split(path, splits)
-                others = {other: files for other, files in splits.items() if other != train}
+                others = {other: files for other, files in splits.items() if other != train and files}
                 held = None if settings.eval_data_path else _eval_split(others, named)
+            if not splits[used := train or held or ""]:
+                raise UserError(
+                    f"{path} lists a split called {used}, but has no readable file of it.",
+                    f"Download it. Data files end in {', '.join(SUFFIXES)}, or those and .gz.",
+                )
             shares = settings.data_split or (NAMED_SHARES if named else None)
             sources.append(
                 Source(
@@ -51,6 +57,7 @@ def find_sources(settings: Settings, cache_folder: Path) -> list[Source]:
                     shares if flag == "data_path" else None,
                     train=splits[train] if train else [],
                     eval=splits[held] if held else [],
+                    train_split=train,
                     eval_split=held,
                     unused=[other for other in splits if other not in (train, held)],
                 )

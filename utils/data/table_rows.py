@@ -85,4 +85,4 @@ class TableRows:
 
 
 def _repeats(header: list[str], cells: list[str]) -> bool:
-    return all(cell.strip("\ufeff ").casefold() == name for name, cell in zip(header, cells, strict=True))
+    return all(column_name(cell.strip("\ufeff")) == name for name, cell in zip(header, cells, strict=True))

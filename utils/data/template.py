@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from datetime import date
 from functools import cached_property
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,12 @@ from utils.errors import UserError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+# For templates that write the date. With the real one, a run could not resume after midnight.
+_DATE_CODES = ("%-d", "%-m", *(f"%{letter}" for letter in "aAbBdeFHIjmMpSyY"))
+_FIXED_DATE = "{% macro strftime_now(format) %}{{ format FILTERS }}{% endmacro %}".replace(
+    "FILTERS", "".join(f"| replace('{code}', '{date(2025, 1, 1):{code}}')" for code in _DATE_CODES)
+)
 
 # rm-static's form. BEGIN and END stand for the tokenizer's own tokens.
 HUMAN_ASSISTANT = r"""{{- BEGIN }}
@@ -85,11 +92,12 @@ class Template:
         from jinja2 import TemplateError
 
         try:
+            source = self._tokenizer.get_chat_template(self._source, tools or None)
             # The only place where a template runs: in transformers' sandbox.
             return self._tokenizer.apply_chat_template(
                 messages,
                 tools=tools or None,
-                chat_template=self._source,
+                chat_template=_FIXED_DATE + source if "strftime_now" in source else source,
                 add_generation_prompt=prompt,
                 tokenize=False,
             )

@@ -2,9 +2,13 @@
 
 import ctypes
 import gc
+import math
 import mmap
 import os
 import platform
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,6 +16,7 @@ from typing import Any
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = 1, -1, -3, -4
 _FILE_MAPS = Path("/proc/self/map_files")
 _last_file_map: list[str] = []
+_spare_maps: dict[int, list[mmap.mmap]] | None = None  # by size, while freed memory is kept
 
 
 @cache
@@ -21,8 +26,9 @@ def _glibc() -> ctypes.CDLL | None:
 
 def configure_torch_allocators() -> None:
     """Call this before torch is imported."""
-    # Micro-batches vary in size, which would fragment the GPU's fixed segments.
-    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+    # Micro-batches vary in size, which would fragment the GPU's fixed segments. Under WSL, some drivers
+    # fail every allocation with this setting (pytorch#192330).
+    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ and "microsoft" not in platform.release().lower():
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large tensors on the host
     # Each new shape leaves a CPU kernel in these caches, and a thousand of them pin gigabytes of heap.
@@ -32,6 +38,8 @@ def configure_torch_allocators() -> None:
 
 def keep_freed_host_memory() -> None:
     """glibc unmaps each large block when it is freed, so every activation would fault its pages in anew."""
+    global _spare_maps
+    _spare_maps = {}
     if libc := _glibc():
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
@@ -40,10 +48,36 @@ def keep_freed_host_memory() -> None:
 
 def return_freed_host_memory() -> None:
     """Slower, but the heap does not fragment: for loading, saving, and training close to the limit."""
+    global _spare_maps
+    _spare_maps = None
     if libc := _glibc():
         libc.mallopt(_M_MMAP_MAX, 2**16)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
+
+
+def recycled_empty(shape: Sequence[int], dtype: Any, device: Any) -> Any:
+    """`torch.empty` for a large tensor whose size recurs.
+
+    In the heap, small tensors would cut up its place once it is freed, and the heap would grow for the next.
+    """
+    import torch
+
+    size = math.prod(shape) * dtype.itemsize
+    if _spare_maps is None or device.type != "cpu" or not size:
+        return torch.empty(shape, dtype=dtype, device=device)
+    spare = _spare_maps.setdefault(size, [])
+    pages = spare.pop() if spare else _new_map(size)
+    lease = memoryview(pages)
+    weakref.finalize(lease, spare.append, pages)
+    return torch.frombuffer(lease, dtype=dtype).resize_(shape)
+
+
+def _new_map(size: int) -> mmap.mmap:
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # only Linux has them, and not every kernel
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
 
 
 def release_freed_memory() -> None:

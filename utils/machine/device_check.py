@@ -21,8 +21,6 @@ from utils.machine.report import Product, Report
 from utils.machine.routes import NO_LT, Options, Route, find_route, remarks, require_a_gpu_per_rank
 from utils.settings import Settings
 
-__all__ = ["Device", "DeviceCheck", "Product", "start_device_check"]
-
 # Carries the findings over a restart. While it is set there is no second restart.
 RESTART_VARIABLE = "STEP1_SFT_RESTARTED"
 _ANY_PRODUCT = Product(256, 256, 256, bias=True)

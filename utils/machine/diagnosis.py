@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from utils.errors import UserError
+from utils.errors import UserError, error_chain
 from utils.machine.hardware import standing_cuda_error
 from utils.machine.libraries import (
     TOOLKIT_LIBRARY,
@@ -189,7 +189,7 @@ def likeliest_cause(report: Report, clean_path: Mapping[str, str]) -> Cause | No
     for rule in (_cpu_only_torch, _old_driver, _missing_architecture, _full_card, _named_by_the_error):
         if cause := rule(report):
             return cause
-    reinstall = f"Reinstall torch with its CUDA libraries: `{_PIP} -r requirements.txt`."
+    reinstall = f"Reinstall torch with its CUDA libraries: `{_PIP} torch`."
     cure = f"Run `{as_command(clean_path)}` and start again." if clean_path else reinstall
     if are_mixed(report.libraries):
         return Cause(mixed_libraries(report), cure)
@@ -216,7 +216,7 @@ def explain_failed_probe(report: Report, tried: Sequence[str], may_try_dtypes: b
     cause = likeliest_cause(report, {}) or Cause(
         "The likeliest cause is a fault of the driver, the card or the torch install.",
         ("Try --dtype auto. " if may_try_dtypes else "")
-        + f"Look for Xid errors with `dmesg`, reinstall torch with `{_PIP} -r requirements.txt`, "
+        + f"Look for Xid errors with `dmesg`, reinstall torch with `{_PIP} torch`, "
         "then try another driver or card.",
     )
     lines = [describe_failure(report), cause.problem]
@@ -240,14 +240,6 @@ def explain_failed_run(report: Report, clean_path: Mapping[str, str]) -> UserErr
 def is_library_failure(error: BaseException) -> bool:
     """Whether torch could not be imported because of a CUDA library."""
     return isinstance(error, ImportError | OSError) and TOOLKIT_LIBRARY.search(str(error)) is not None
-
-
-def error_chain(error: BaseException) -> list[BaseException]:
-    """The error, then what led to it. Libraries wrap the telling one in vaguer ones."""
-    chain = [error]
-    while (earlier := chain[-1].__cause__ or chain[-1].__context__) is not None and earlier not in chain:
-        chain.append(earlier)
-    return chain
 
 
 def explain_cuda_error(error: BaseException) -> UserError | None:

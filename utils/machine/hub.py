@@ -9,8 +9,7 @@ from concurrent.futures import Future
 
 from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 
-from utils.errors import UserError
-from utils.machine.diagnosis import error_chain
+from utils.errors import UserError, error_chain
 
 _USE_A_COPY = "or download the model elsewhere and give its folder."
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"

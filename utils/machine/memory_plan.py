@@ -41,6 +41,7 @@ class ModelSize:
     head_parameters: int
     head_trains: bool
     frozen_in_4bit: int = 0  # of `frozen`
+    frozen_in_blocks: int = 0  # of `frozen`, the other matrices that the blocks multiply by
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class MemoryPlan:
     recomputed_blocks: int
     zero_stage: int
     offload: bool
+    pinned: bool = False  # whether what is offloaded is page-locked, for faster copies
+    prepacked: bool = False  # whether the blocks' frozen matrices are held twice, for speed on a CPU
 
 
 def chunk_tokens(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
@@ -78,14 +81,19 @@ def evaluation_tokens(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
     return min(plan.tokens, largest_batch(work, plan) * max(1, (size.blocks - plan.recomputed_blocks) // 3))
 
 
-def _state_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> tuple[int, int]:
-    """Weights, gradients and optimizer state: on the device, and offloaded to the host."""
+def _frozen_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
     # A 4-bit weight has an fp32 scale for every 64 elements, and one matrix at a time is unpacked.
     packed = (
         size.frozen_in_4bit * 9 // 16
         + min(size.frozen_in_4bit, 2 * size.hidden * size.inner) * work.value_bytes
     )
-    frozen, fp32 = (size.frozen - size.frozen_in_4bit) * work.value_bytes + packed, size.trainable * 4
+    whole = size.frozen - size.frozen_in_4bit + size.frozen_in_blocks * plan.prepacked
+    return whole * work.value_bytes + packed
+
+
+def _state_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> tuple[int, int]:
+    """Weights, gradients and optimizer state: on the device, and offloaded to the host."""
+    frozen, fp32 = _frozen_bytes(size, work, plan), size.trainable * 4
     shard = fp32 // work.ranks
     bucket = 4 * min(size.trainable, max(BUCKET_ELEMENTS, size.largest_parameter * size.head_trains))
     if plan.zero_stage == 0:
@@ -101,7 +109,8 @@ def _state_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> tuple[int
         )
     gathered_bytes = 4 if size.trainable > size.frozen else work.value_bytes
     live = min(size.frozen + size.trainable, 2 * size.block_parameters + ZERO3_LIVE_ELEMENTS) * gathered_bytes
-    shards = frozen // work.ranks + 5 * shard + min(shard, 4 * ZERO3_STEP_ELEMENTS)
+    # Offloaded, the weights no longer double as the optimizer's, and are always pinned.
+    shards = frozen // work.ranks + (5 + 2 * plan.offload) * shard + min(shard, 4 * ZERO3_STEP_ELEMENTS)
     return (live + 2 * bucket, shards) if plan.offload else (live + 2 * bucket + shards, 0)
 
 
@@ -135,10 +144,13 @@ def _working_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
 def predict(size: ModelSize, work: Workload, plan: MemoryPlan) -> tuple[int, int]:
     """Peak bytes per rank, on the device and on the host. On a CPU they are the same memory."""
     state, offloaded = _state_bytes(size, work, plan)
-    device, host = (
-        state + _working_bytes(size, work, plan),
-        offloaded + work.process_bytes + _LOADED_LATER_BYTES,
-    )
+    device = state + _working_bytes(size, work, plan)
+    if work.device == "cuda" and plan.offload and plan.zero_stage < 3:
+        # DeepSpeed clones this rank's shard on the GPU, before it moves it to the host.
+        at_start = _frozen_bytes(size, work, plan) + 4 * (size.trainable + size.trainable // work.ranks)
+        device = max(device, at_start)
+    # torch rounds each pinned block up to a power of two.
+    host = offloaded * (1 + plan.pinned) + work.process_bytes + _LOADED_LATER_BYTES
     return (device, host) if work.device == "cuda" else (device + host, device + host)
 
 
@@ -207,7 +219,8 @@ def make_plan(
     for layout in layouts:
         plan = _fit(size, work, settings, layout, device_limit)
         if plan and predict(size, work, plan)[1] <= host_limit:
-            return plan
+            pinned = replace(plan, pinned=plan.offload and work.device == "cuda")
+            return pinned if predict(size, work, pinned)[1] <= host_limit else plan
     tokens = settings.max_tokens_per_micro_batch or work.longest
     least = replace(plan or layout, tokens=tokens, recomputed_blocks=size.blocks)
     device, host = predict(size, work, least)
@@ -225,6 +238,13 @@ def make_plan(
         f"but has {limit / GIB:.1f} GiB.",
         f"It would fit with any of: {'; '.join(cures)}." if cures else "Use a smaller model, or more memory.",
     )
+
+
+def prepack_if_roomy(size: ModelSize, work: Workload, plan: MemoryPlan, limit: int) -> MemoryPlan:
+    """There must be room for the stored weights too, in case they are not a map of their file."""
+    faster = replace(plan, prepacked=True)
+    roomy = predict(size, work, faster)[0] + 4 * size.frozen_in_blocks <= limit * _USABLE
+    return faster if roomy and size.frozen_in_blocks else plan
 
 
 def tighter(plan: MemoryPlan, work: Workload, blocks: int) -> MemoryPlan | None:

@@ -119,6 +119,6 @@ def remarks(report: Report, local_ranks: int) -> tuple[str, ...]:
     if report.gpu_count and report.gpu_count > local_ranks:
         notes.append(
             f"This run uses {local_ranks} of {report.gpu_count} GPUs. To use them all, start it with "
-            f"`deepspeed --num_gpus {report.gpu_count} main.py ...` or a single_node recipe."
+            f"--num_gpus {report.gpu_count}, given to `deepspeed` or `step1-sft`, or a single_node recipe."
         )
     return tuple(notes)

@@ -10,14 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import AttentionInterface
 
+from utils.model.attention_by_products import AttentionByProducts, Options, causal_mask
 from utils.model.kernels.gate import agrees, generation, triton_serves
 
 PACKED_ATTENTION = "step1_packed"
-# On a CPU, plain 16-bit products are more than twice as fast as the fused kernel. They keep the
-# attention weights for the backward pass, though, so long examples take the kernel.
-LONGEST_BY_PRODUCTS = 1024
-_QUERY_BLOCK = 128
-_LENGTH_MULTIPLE = 16
 
 
 @dataclass
@@ -29,14 +25,6 @@ class Packing:
     windows_seen: list[int | None] = field(default_factory=list)  # one per call, for the start-up check
 
 
-@dataclass(frozen=True)
-class Options:
-    scale: float
-    dropout: float = 0.0
-    window: int | None = None
-    softcap: float | None = None
-
-
 # Each kernel maps [tokens, heads, head size] queries, keys and values to an output of that layout.
 Kernel = Callable[..., Tensor]
 
@@ -45,43 +33,16 @@ def _spread_heads(tensor: Tensor, heads: int) -> Tensor:
     return tensor if tensor.shape[1] == heads else tensor.repeat_interleave(heads // tensor.shape[1], dim=1)
 
 
-def _mask(start: int, end: int, window: int | None, like: Tensor) -> Tensor:
-    """What to add to the scores of queries start..end against keys 0..end."""
-    blocked = like.new_full((end - start, end), -torch.inf)
-    return (
-        blocked.triu(start + 1) if window is None else blocked.triu(start + 1) + blocked.tril(start - window)
-    )
-
-
-def _by_products(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-    length = len(query)
-    # Few distinct shapes, since each one costs a generated kernel.
-    filling = (0, 0, 0, -length % _LENGTH_MULTIPLE)
-    query, key, value = (
-        F.pad(tensor.transpose(0, 1), filling).contiguous() for tensor in (query, key, value)
-    )
-    if options.scale != 1:
-        query = query * options.scale
-    outputs, start = [], 0
-    # A block of queries skips the keys that come after it.
-    for block in query.split(2 * _QUERY_BLOCK if length <= 2 * _QUERY_BLOCK else _QUERY_BLOCK, dim=1):
-        end = start + block.shape[1]
-        scores = block @ key[:, :end].mT
-        if options.softcap:
-            scores = torch.tanh(scores / options.softcap) * options.softcap
-        weights = scores.add_(_mask(start, end, options.window, scores)).softmax(-1, dtype=scores.dtype)
-        outputs.append(F.dropout(weights, options.dropout) @ value[:, :end])
-        start = end
-    return (torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0])[:, :length].transpose(0, 1)
+def by_products(query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: Options) -> Tensor:
+    key, value = (_spread_heads(tensor, query.shape[1]) for tensor in (key, value))
+    return AttentionByProducts.apply(query, key, value, packing.lengths, options)
 
 
 def _one_example(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
     length = len(query)
-    # The CPU's fused kernel has no dropout, and would fall back to slower products than ours.
-    products_win = query.dtype != torch.float32 and length <= LONGEST_BY_PRODUCTS
-    if options.softcap or (query.is_cpu and (products_win or options.dropout)):
-        return _by_products(query, key, value, options)
-    mask = _mask(0, length, options.window, query) if options.window and options.window < length else None
+    mask = (
+        causal_mask(0, length, options.window, query) if options.window and options.window < length else None
+    )
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
     output = F.scaled_dot_product_attention(
         query,
@@ -162,7 +123,9 @@ def kernel_is_right(
 
 
 def choose_kernel(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Kernel:
-    if query.is_cuda and not options.softcap:
+    if options.softcap or (query.is_cpu and (query.dtype != torch.float32 or options.dropout)):
+        return by_products
+    if query.is_cuda:
         is_plain, narrow = not options.dropout and options.window is None, query.dtype != torch.float32
         # Ours is tuned for Hopper, and has been measured on nothing else.
         on_hopper = generation(query.device) == 9

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from utils.data.examples import Examples
 from utils.data.packing import MicroBatch, collate
+from utils.errors import first_line
 from utils.model.objective import Objective
 
 # Of the size of the last hidden state. Rounding stays well under these, and a wrong position far over.
@@ -88,7 +89,7 @@ def _packing_fault(objective: Objective, run: Run, probe: Examples, longest: int
         objective.set_packed(True)
         packed = hidden([0, 2])
     except (TypeError, KeyError, ValueError, NotImplementedError) as error:
-        return f"its attention cannot be replaced ({str(error).splitlines()[0][:100]})"
+        return f"its attention cannot be replaced ({first_line(error)[:100]})"
     windows = objective.last_packing.windows_seen if objective.last_packing else []
     if len(windows) < objective.blocks.count:
         return "its attention cannot be replaced"

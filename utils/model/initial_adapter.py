@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -14,8 +14,17 @@ from utils.adapter_config import read_adapter_config
 from utils.errors import UserError
 
 PEFT_PREFIX = "base_model.model."
+WEIGHTS_NAME = "adapter_model.safetensors"
+ON_4BIT = {"base_quantization": "nf4"}
 _FACTORS = {".lora_A.weight": ".lora_right_weight", ".lora_B.weight": ".lora_left_weight"}
 _OTHER_MODEL = "Give the model that the adapter was trained on, and --add_eot_token if it had that flag."
+
+
+def was_trained_in_4bit(folder: Path) -> bool:
+    if not (folder / WEIGHTS_NAME).is_file():
+        return False
+    with safe_open(folder / WEIGHTS_NAME, "pt") as opened:
+        return ON_4BIT.items() <= (opened.metadata() or {}).items()
 
 
 def read_adapter(folder: Path) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 import copy
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from utils.errors import UserError
 from utils.machine.allocator import drop_file_pages
-from utils.model.configuration import explain_loading
+from utils.model.load_failures import explain_loading
 from utils.model.quantized import layers_to_pack, pack
 from utils.settings import Settings
 
@@ -83,9 +83,12 @@ def place(
     dtype: torch.dtype,
     device: torch.device,
     partition: Callable[[nn.Parameter], None] | None,
+    leave: Iterable[nn.Parameter] = (),
 ) -> None:
     """Frozen weights take `dtype` and trainable ones fp32. Under ZeRO-3 each is partitioned as it arrives."""
     parameters = {id(parameter): parameter for parameter in model.parameters()}
+    for parameter in leave:
+        parameters.pop(id(parameter), None)
     for layer in layers_to_pack(model):
         stored = parameters.pop(id(layer.weight)).data
         pack(layer, dtype, device)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lora import compute_dtype, operand, wide_product
+from lora import compute_dtype, has_wide_output, operand, product, wide_product
+from utils.machine.allocator import recycled_empty
 from utils.model.kernels.gate import agrees, triton_serves
 
 _VOCABULARY_MULTIPLE = 8  # tensor cores need rows of logits that are aligned
@@ -43,12 +44,13 @@ def softmax_loss(
 ) -> Tensor:
     """The summed loss, in fp32. Writes its derivative into `gradient`, which may be `logits` itself."""
     logits = transform(logits.float())
-    log_probabilities = logits.log_softmax(-1)
-    of_labels = log_probabilities.gather(1, labels[:, None])
+    probabilities = logits.softmax(-1)
+    # From the likeliest token, since the label's own probability may underflow.
+    below_top = logits.gather(1, labels[:, None]) - logits.amax(-1, keepdim=True)
+    of_labels = below_top + probabilities.amax(-1, keepdim=True).log()
     if gradient is not None:
-        torch.exp(log_probabilities, out=gradient)
         # Subtracted before rounding: in 16 bits, a probability near 1 would leave nothing.
-        gradient.scatter_(1, labels[:, None], of_labels.expm1().to(gradient.dtype))
+        gradient.copy_(probabilities.scatter_(1, labels[:, None], of_labels.expm1()))
         if transform.softcap:
             gradient.mul_(1 - (logits / transform.softcap).square())
         if transform.scale != 1:
@@ -76,11 +78,19 @@ def _triton_loss_is_right(vocabulary: int, dtype: torch.dtype, device: torch.dev
     )
 
 
+def _narrow_copy(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    if weight.dtype == dtype:
+        return operand(weight, dtype)
+    return recycled_empty(weight.shape, dtype, weight.device).copy_(weight)
+
+
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, may_shift: bool) -> Tensor:
-    if hidden.is_cuda or hidden.dtype == torch.float32 or not may_shift:
-        logits = wide_product(hidden, weight.T, torch.float32) if hidden.is_cuda else hidden @ weight.T
+    if has_wide_output(hidden):
+        logits = wide_product(hidden, weight.T, torch.float32)
+    elif hidden.dtype == torch.float32 or not may_shift:
+        logits = product(hidden, weight.T)
     else:
-        # The CPU rounds a product to 16 bits, which moves GPT-2's logits, near -100, by up to 0.25.
+        # This product is rounded to 16 bits, which moves GPT-2's logits, near -100, by up to 0.25.
         # Softmax ignores a shift, so centre each row before that rounding.
         centre = hidden @ weight[:: max(1, len(weight) // 64)].mean(0, keepdim=True).T
         logits = torch.addmm(-centre, hidden, weight.T)
@@ -89,14 +99,14 @@ def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, may_shift: bool
 
 def _add_product(total: Tensor, gradient: Tensor, hidden: Tensor) -> None:
     """total += gradient.T @ hidden, with no temporary as large as the head."""
-    if total.dtype == hidden.dtype:
+    if total.is_cuda and total.dtype == hidden.dtype:
         total.addmm_(gradient.T, hidden)
-    elif total.is_cuda:
+    elif has_wide_output(hidden):
         torch.addmm(total, gradient.T, hidden, out_dtype=total.dtype, out=total)
     else:
         parts = zip(total.split(_CPU_GRADIENT_ROWS), gradient.split(_CPU_GRADIENT_ROWS, dim=1), strict=True)
         for rows, columns in parts:
-            rows += columns.T @ hidden
+            rows += product(columns.T, hidden)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -114,7 +124,7 @@ class _ChunkedLoss(torch.autograd.Function):
     ) -> Tensor:
         needs_hidden, needs_weight, needs_bias = (train and need for need in ctx.needs_input_grad[:3])
         vocabulary = len(weight)
-        matrix = operand(weight, hidden.dtype)
+        matrix = _narrow_copy(weight, hidden.dtype)
         filling = -vocabulary % _VOCABULARY_MULTIPLE if hidden.is_cuda else 0
         matrix = F.pad(matrix, (0, 0, 0, filling)) if filling else matrix
         shift = F.pad(bias, (0, filling)) if bias is not None else None
@@ -123,7 +133,9 @@ class _ChunkedLoss(torch.autograd.Function):
         softmax = _triton_loss if fused else softmax_loss
         loss = hidden.new_zeros((), dtype=torch.float32)
         d_hidden = torch.empty_like(hidden) if needs_hidden else None
-        d_weight = torch.zeros_like(matrix, dtype=torch.float32) if needs_weight else None
+        d_weight = (
+            recycled_empty(matrix.shape, torch.float32, hidden.device).zero_() if needs_weight else None
+        )
         d_bias = hidden.new_zeros(vocabulary, dtype=torch.float32) if needs_bias else None
         chunks = max(1, -(-len(hidden) // head.tokens_per_chunk))
         size = max(1, -(-len(hidden) // chunks))
@@ -140,7 +152,7 @@ class _ChunkedLoss(torch.autograd.Function):
                 )
             del logits
             if d_hidden is not None:
-                torch.mm(gradient, matrix, out=d_hidden[start : start + size])
+                d_hidden[start : start + size] = product(gradient, matrix)
             if d_weight is not None:
                 _add_product(d_weight, gradient, rows)
             if d_bias is not None:
@@ -172,7 +184,8 @@ class ChunkedHead(nn.Module):
         self.transform = transform
         self.tokens_per_chunk = 512
 
-    def forward(self, hidden: Tensor, labels: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, labels: Tensor, alias: Tensor | None = None) -> Tensor:
+        weight = self.weight if alias is None else alias
         hidden = operand(hidden, compute_dtype(self.weight))
         with torch.autocast(hidden.device.type, enabled=False):
-            return _ChunkedLoss.apply(hidden, self.weight, self.bias, labels, self, torch.is_grad_enabled())
+            return _ChunkedLoss.apply(hidden, weight, self.bias, labels, self, torch.is_grad_enabled())

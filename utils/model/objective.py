@@ -6,11 +6,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lora import is_partitioned
 from utils.data.packing import MicroBatch
 from utils.model.attention import PACKED_ATTENTION, Packing
 from utils.model.blocks import BlockRunner
 from utils.model.loss import ChunkedHead, LogitTransform
 from utils.model.trainable import attach_token_row
+
+
+def _use_sparse_embeddings(model: Any) -> bool:
+    """A tied head's gradient is dense already, so the embeddings need only give the rows that they used.
+
+    Not on a GPU, which would have to tell the host how many those are.
+    """
+    embeddings = model.get_input_embeddings()
+    weight = embeddings.weight
+    tied = weight is model.get_output_embeddings().weight and weight.requires_grad
+    embeddings.sparse = tied and weight.is_cpu and not is_partitioned(weight)
+    return embeddings.sparse
 
 
 class Objective(nn.Module):
@@ -28,6 +41,7 @@ class Objective(nn.Module):
         self.head = ChunkedHead(head, LogitTransform.of(model.config)) if type(head) is nn.Linear else None
         if self.head is not None and hasattr(head, "token_row"):
             attach_token_row(self.head, head.token_id, head.token_row)
+        self._sparse_embeddings = _use_sparse_embeddings(model)
 
     def set_packed(self, packed: bool) -> None:
         self.model.set_attn_implementation(PACKED_ATTENTION if packed else self._own_attention)
@@ -44,7 +58,10 @@ class Objective(nn.Module):
     def forward(self, batch: MicroBatch) -> Tensor:
         with torch.autocast(batch.input_ids.device.type, self.dtype, enabled=self.dtype != torch.float32):
             if self.chunked and self.head is not None:
+                # Autograd adds a dense gradient to a sparse one in place, but not the other way round.
+                # An alias that is made first has its gradient handed over last.
+                weight = torch.ops.aten.alias(self.head.weight) if self._sparse_embeddings else None
                 hidden = self.model.base_model(**self._inputs(batch))[0]
-                return self.head(hidden.flatten(0, 1).index_select(0, batch.scored), batch.labels)
+                return self.head(hidden.flatten(0, 1).index_select(0, batch.scored), batch.labels, weight)
             logits = self.model(**self._inputs(batch)).logits.flatten(0, 1).index_select(0, batch.scored)
             return F.cross_entropy(logits.float(), batch.labels, reduction="sum")

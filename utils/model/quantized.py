@@ -32,7 +32,7 @@ def _bitsandbytes() -> Any:
     except ImportError as error:
         raise UserError(
             f"--load_in_4bit needs bitsandbytes, which cannot be imported: {error}",
-            "Install it with `pip install -r requirements-4bit.txt`.",
+            "Install it with `pip install bitsandbytes`.",
         ) from error
     finally:
         del sys.modules["kernels"]

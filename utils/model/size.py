@@ -5,9 +5,10 @@ from typing import Any
 from torch import nn
 
 from lora import is_conv1d, is_linear, lora_layers
-from utils.machine.device_check import Product
 from utils.machine.memory_plan import ModelSize
+from utils.machine.report import Product
 from utils.model.blocks import find_blocks
+from utils.model.prepacked import weights_to_prepack
 from utils.model.quantized import layers_to_pack
 
 _PROBE_ROWS = 8192  # DeepSpeed-Chat's 16 examples of 512 tokens
@@ -78,4 +79,5 @@ def measure(model: Any, rank: int) -> ModelSize:
         head_parameters=head.weight.numel(),
         head_trains=head.weight.requires_grad or hasattr(head, "token_row"),
         frozen_in_4bit=sum(layer.weight.numel() for layer in layers_to_pack(model)),
+        frozen_in_blocks=sum(weight.numel() for weight in weights_to_prepack(model)),
     )

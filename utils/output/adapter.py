@@ -5,25 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from lora import full_shape, gathered, is_linear, lora_layers
 from utils.adapter_config import CONFIG_NAME
-from utils.model.initial_adapter import PEFT_PREFIX
+from utils.model.initial_adapter import ON_4BIT, PEFT_PREFIX, WEIGHTS_NAME
 from utils.model.quantized import layers_to_pack
 from utils.output.merged import final_value
-
-_WEIGHTS_NAME = "adapter_model.safetensors"
-_ON_4BIT = {"base_quantization": "nf4"}
-
-
-def was_trained_in_4bit(folder: Path) -> bool:
-    if not (folder / _WEIGHTS_NAME).is_file():
-        return False
-    with safe_open(folder / _WEIGHTS_NAME, "pt") as opened:
-        return _ON_4BIT.items() <= (opened.metadata() or {}).items()
 
 
 @torch.no_grad()
@@ -82,7 +71,7 @@ def save_adapter(model: Any, base_name: str, folder: Path | None) -> None:
     if embeddings.weight is head.weight and embeddings in map(model.get_submodule, whole_modules):
         config["ensure_weight_tying"] = True
     folder.mkdir()
-    metadata = {"format": "pt"} | (_ON_4BIT if layers_to_pack(model) else {})
-    save_file(tensors, folder / _WEIGHTS_NAME, metadata=metadata)
+    metadata = {"format": "pt"} | (ON_4BIT if layers_to_pack(model) else {})
+    save_file(tensors, folder / WEIGHTS_NAME, metadata=metadata)
     # Last, so that its presence shows the adapter to be complete.
     (folder / CONFIG_NAME).write_text(json.dumps(config, indent=2))

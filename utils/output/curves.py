@@ -73,5 +73,4 @@ def draw_curves(output: Path, target: Path) -> None:
         rows = [json.loads(line) for line in (output / METRICS).read_text().splitlines()]
         make_figure(rows).savefig(target / PICTURE, dpi=100)
     except Exception as error:
-        cure = " Install it with `pip install matplotlib`." if isinstance(error, ImportError) else ""
-        log.warning("%s was not drawn: %s.%s", PICTURE, error, cure)
+        log.warning("%s was not drawn: %s", PICTURE, error)

@@ -15,9 +15,9 @@ from utils.machine.memory_plan import ModelSize
 from utils.model.loading import DTYPES
 from utils.output.adapter import save_adapter
 from utils.output.curves import draw_curves
-from utils.output.folder import staged
 from utils.output.merged import save_merged
 from utils.output.precision import choose_save_dtype, sample_start
+from utils.output.staging import staged
 from utils.settings import Settings
 
 _TOKENIZER_BYTES = 2**25

@@ -1,22 +1,19 @@
-"""The output folder: claimed before training, and its model changed only once a whole result exists."""
+"""The output folder: its layout, its lock, and whether it has room and may be written to."""
 
 import os
 import re
 import shutil
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-
-from safetensors import SafetensorError
 
 from utils.errors import UserError
 
 UNUSABLE = ".partial"  # the suffix of a checkpoint that is being written or removed
 _CHECKPOINTS, _FINISHED, _LOCK = "checkpoints", "finished", ".lock"
-_STAGING, _REPLACED = "unfinished-model", "replaced-model"
-_MODEL = (
+STAGING, REPLACED = "unfinished-model", "replaced-model"
+MODEL_FILES = (
     "model.safetensors*",
     "model-*-of-*.safetensors",
     "pytorch_model*.bin",
@@ -24,24 +21,9 @@ _MODEL = (
     "adapter_model.*",
     "adapter",
 )
-# An earlier model's, which would be read together with the new one's.
-_BESIDE_A_MODEL = (
-    "config.json",
-    "adapter_config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-    "additional_chat_templates",
-)
 
 
-def _matching(folder: Path, patterns: tuple[str, ...]) -> set[Path]:
+def matching(folder: Path, patterns: tuple[str, ...]) -> set[Path]:
     return {path for pattern in patterns for path in folder.glob(pattern)}
 
 
@@ -110,8 +92,8 @@ def mark_finished(folder: Path, keep_checkpoints: bool) -> None:
 def _refuse_finished(folder: Path) -> None:
     """A model beside an unfinished run is an older one that the run was told to replace, or half its own."""
     cure = "Choose another --output_dir, or add --overwrite_output_dir to replace it."
-    unfinished = (checkpoint_steps(folder) or (folder / _REPLACED).exists()) and not has_finished(folder)
-    if not unfinished and (found := _matching(folder, _MODEL)):
+    unfinished = (checkpoint_steps(folder) or (folder / REPLACED).exists()) and not has_finished(folder)
+    if not unfinished and (found := matching(folder, MODEL_FILES)):
         raise UserError(f"{folder} already holds a model ({min(found).name}).", cure)
     if has_finished(folder):
         raise UserError(f"{folder} holds the checkpoints of a run that has finished.", cure)
@@ -159,7 +141,7 @@ def free_bytes(folder: Path) -> int:
 def room_bytes(folder: Path, checkpoints_kept: int) -> int:
     """What would be free without a killed save's leftovers, and with only the newest checkpoints."""
     older = [checkpoint_path(folder, step) for step in checkpoint_steps(folder)[: -checkpoints_kept or None]]
-    spare = [folder / _STAGING, *(folder / _CHECKPOINTS).glob(f"step-*{UNUSABLE}"), *older]
+    spare = [folder / STAGING, *(folder / _CHECKPOINTS).glob(f"step-*{UNUSABLE}"), *older]
     return free_bytes(folder) + sum(
         file.stat().st_size for path in spare for file in path.rglob("*") if file.is_file()
     )
@@ -173,55 +155,3 @@ def check_space(folder: Path, needed_bytes: int, overwrite: bool = False) -> Non
             f"but {folder} has {free / 2**30:.2f} GiB free.",
             "Choose another --output_dir, or save less with --save_dtype bf16 or --save_adapter_only.",
         )
-
-
-def _move_in(staging: Path, folder: Path) -> None:
-    """Renames only, undone if one fails. config.json leaves first and comes last, so a mix never loads."""
-    new = sorted(staging.iterdir(), key=lambda path: path.name == "config.json")
-    old = _matching(folder, _MODEL + _BESIDE_A_MODEL) | {
-        folder / p.name for p in new if (folder / p.name).exists()
-    }
-    previous = folder / _REPLACED
-    previous.mkdir(exist_ok=True)
-    for path in previous.iterdir():  # left by a run that was killed here
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
-    moves = [
-        (path, previous / path.name) for path in sorted(old, key=lambda path: path.name != "config.json")
-    ]
-    moves += [(path, folder / path.name) for path in new]
-    done = []
-    try:
-        for source, target in moves:
-            source.rename(target)
-            done.append((source, target))
-    except BaseException:
-        for source, target in reversed(done):
-            target.rename(source)
-        previous.rmdir()
-        raise
-    flush_to_disk(folder)
-    shutil.rmtree(previous)
-
-
-@contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """A folder to write into, whose contents replace the old model if the block ends well."""
-    staging = folder / _STAGING
-    try:
-        shutil.rmtree(staging, ignore_errors=True)
-        staging.mkdir()
-        yield staging
-        flush_to_disk(*staging.rglob("*"))
-        _move_in(staging, folder)
-        staging.rmdir()
-    except (OSError, SafetensorError) as error:
-        cure = f"What was in {folder} is unchanged."
-        if (staging / "adapter" / "adapter_config.json").exists():
-            with suppress(OSError):  # out of the way of the next attempt
-                staging = staging.rename(folder / time.strftime("unfinished-%Y%m%d-%H%M%S"))
-            cure += f" The trained adapter is complete, in {staging / 'adapter'}."
-        else:
-            shutil.rmtree(staging, ignore_errors=True)
-        if steps := checkpoint_steps(folder):
-            cure += f"\nRun again, without --overwrite_output_dir, to resume after step {steps[-1]}."
-        raise UserError(f"Saving failed: {error}", cure) from error

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from utils.data.preview import printable
 from utils.data.prompt_form import FORMS
+from utils.printable import printable
 from utils.prompts.generation import Answer, answer_all
 from utils.prompts.options import Options
 from utils.prompts.respondent import encode_prompt, find_respondent

@@ -7,13 +7,13 @@ from typing import Any
 from utils.adapter_config import CONFIG_NAME, find_adapter, read_adapter_config, with_adapter_settings
 from utils.data.encode import begin_tokens
 from utils.data.prompt_form import FORMS, PLACE, recall_form
-from utils.data.records import Unusable
+from utils.data.records import Unusable, asks_already
 from utils.data.template import Template
 from utils.data.tokenizer import load_tokenizer
 from utils.errors import UserError
-from utils.model.configuration import explain_loading, load_config, position_limit
-from utils.model.initial_adapter import read_adapter
-from utils.output.adapter import was_trained_in_4bit
+from utils.model.configuration import load_config, position_limit
+from utils.model.initial_adapter import read_adapter, was_trained_in_4bit
+from utils.model.load_failures import explain_loading
 from utils.prompts.options import Options
 from utils.settings import Settings
 
@@ -68,8 +68,7 @@ def find_respondent(name: str, options: Options) -> Respondent:
 
 
 def _write(prompt: str, tokenizer: Any, form: str) -> list[int]:
-    # As in training data, a prompt in rm-static's form has been through a template already.
-    if prompt.rstrip().endswith("Assistant:"):
+    if asks_already(prompt):
         form = FORMS["plain"]
     if form == FORMS["chat"]:
         try:

@@ -76,6 +76,8 @@ def join_team(ranks: Ranks, device: torch.device) -> Iterator[Team]:
         # No port, so two runs on one machine cannot collide.
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     else:
+        # DeepSpeed makes groups of its own, and gives them no timeout.
+        vars(dist.distributed_c10d).update(default_pg_timeout=_PATIENCE, default_pg_nccl_timeout=_PATIENCE)
         dist.init_process_group(
             backend, timeout=_PATIENCE, device_id=device if device.type == "cuda" else None
         )

@@ -108,16 +108,14 @@ def _lay_over(base: Config, overlay: Config) -> Config:
     return merged
 
 
-def make_config(
-    settings: Settings, plan: MemoryPlan, trainable: int, on_gpu: bool, overlay: Config
-) -> Config:
+def make_config(settings: Settings, plan: MemoryPlan, trainable: int, overlay: Config) -> Config:
     zero: Config = {
         "stage": plan.zero_stage,
         "reduce_bucket_size": min(BUCKET_ELEMENTS, max(trainable, 2**16)),
         "allgather_bucket_size": BUCKET_ELEMENTS,
     }
     if plan.offload:
-        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu}
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": plan.pinned}
     if plan.zero_stage == 3:
         zero |= {
             "stage3_max_live_parameters": ZERO3_LIVE_ELEMENTS,
@@ -126,7 +124,7 @@ def make_config(
             "memory_efficient_linear": False,  # ours already is
         }
         if plan.offload:
-            zero["offload_param"] = {"device": "cpu", "pin_memory": on_gpu}
+            zero["offload_param"] = {"device": "cpu", "pin_memory": plan.pinned}
     config = {
         # The number of micro-batches varies, so each step marks its own boundary.
         "train_micro_batch_size_per_gpu": 1,

@@ -8,7 +8,16 @@ import torch
 from utils.data.prepare import PreparedData
 from utils.data.steps import training_steps
 from utils.machine import memory
-from utils.machine.memory_plan import GIB, MemoryPlan, ModelSize, Workload, make_plan, predict
+from utils.machine.memory_plan import (
+    GIB,
+    MemoryPlan,
+    ModelSize,
+    Workload,
+    make_plan,
+    predict,
+    prepack_if_roomy,
+)
+from utils.model.prepacked import prepacking_serves
 from utils.settings import Settings
 from utils.training.distributed import Team
 
@@ -34,6 +43,12 @@ class Planning:
             f"{plan.recomputed_blocks} of {self.size.blocks} blocks recomputed; "
             f"ZeRO stage {plan.zero_stage}{' with offload' if plan.offload else ''}"
         )
+
+
+def _may_prepack(settings: Settings, dtype: torch.dtype, team: Team) -> bool:
+    # Several ranks would each write to the stored weights, when DeepSpeed broadcasts them.
+    alone_on_cpu = team.device.type == "cpu" and team.ranks.count == 1
+    return alone_on_cpu and settings.zero_stage < 3 and not settings.compile and prepacking_serves(dtype)
 
 
 def plan_memory(
@@ -72,8 +87,10 @@ def plan_memory(
         if work.device == "cuda":
             memory.cap_gpu_memory(team.device, limit)
     limit, host_limit = team.least(limit), team.least(host_limit)
+    may_prepack = _may_prepack(settings, dtype, team)
     if earlier:
         on_device, on_host = predict(size, work, earlier)
-        if on_device <= limit and on_host <= host_limit:
+        if on_device <= limit and on_host <= host_limit and (may_prepack or not earlier.prepacked):
             return Planning(size, work, earlier, limit)
-    return Planning(size, work, make_plan(size, work, settings, limit, host_limit), limit)
+    plan = make_plan(size, work, settings, limit, host_limit)
+    return Planning(size, work, prepack_if_roomy(size, work, plan, limit) if may_prepack else plan, limit)

@@ -7,6 +7,7 @@ import torch
 from utils.data.examples import Examples
 from utils.data.packing import MicroBatch
 from utils.data.prepare import PreparedData
+from utils.errors import first_line
 from utils.machine import allocator, memory
 from utils.model.comparison import choose_path, probe_examples, relative_error
 from utils.model.kernels import gate
@@ -83,7 +84,7 @@ def _compile(trainer: Trainer, examples: Examples) -> None:
             None if error < max(16 * torch.finfo(objective.dtype).eps, 1e-3) else "they give other gradients"
         )
     except Exception as error:  # the compiler has many ways to be missing or to fail
-        fault = str(error).strip().splitlines()[0]
+        fault = first_line(error)
     if fault:
         gradient(compiled=False)
         log.warning("Not using compiled blocks: %s", fault)

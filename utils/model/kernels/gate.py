@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from utils.errors import first_line
+
 log = logging.getLogger(__name__)
 
 _triton_allowed = False
@@ -18,10 +20,6 @@ def allow_triton(allowed: bool) -> None:
     _triton_allowed = allowed
 
 
-def _first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]
-
-
 @cache
 def _triton_starts() -> bool:
     try:
@@ -30,7 +28,7 @@ def _triton_starts() -> bool:
         # Builds Triton's launcher, for which it needs a C compiler and Python's headers.
         triton.runtime.driver.active.get_current_target()
     except Exception as error:
-        log.info("Not using the Triton kernels, so this run is slower: %s", _first_line(error))
+        log.info("Not using the Triton kernels, so this run is slower: %s", first_line(error))
         return False
     return True
 
@@ -80,6 +78,6 @@ def agrees(
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # cards and compilers have many ways to refuse
-        reason = _first_line(error)
+        reason = first_line(error)
     log.info("Not using the %s kernel: %s", name, reason)
     return False

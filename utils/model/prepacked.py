@@ -1,0 +1,62 @@
+"""Keep frozen weights in the layout that oneDNN multiplies in, which it otherwise makes for every product.
+
+On a CPU that is a seventh of a product's time. The price is a second copy, since the backward pass needs
+the transpose. Meanwhile `weight` itself stays as it was loaded: a map of its file, which costs no memory.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lora import LinearLayer_LoRA, is_linear, product
+from utils.machine.allocator import drop_file_pages
+from utils.model.blocks import find_blocks
+from utils.model.kernels.gate import agrees
+
+_TYPICAL_ROWS = 1024
+
+
+def _prepack(out_by_in: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(out_by_in.contiguous(), _TYPICAL_ROWS)
+
+
+@cache
+def prepacking_serves(dtype: torch.dtype) -> bool:
+    # Only autocast makes it harmless that `weight` keeps its stored dtype.
+    if dtype != torch.bfloat16 or not torch.backends.mkldnn.is_available():
+        return False
+
+    def fast(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
+        x, packed = x.detach(), _prepack(weight.detach())
+        return product(x, packed, product(x, packed, bias.detach())), packed.to_dense()
+
+    def plain(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
+        return 2 * x @ weight.T + bias, weight
+
+    return agrees("prepacked product", fast, plain, [(37, 72), (136, 72), (136,)], dtype, torch.device("cpu"))
+
+
+def weights_to_prepack(model: nn.Module) -> list[nn.Parameter]:
+    layers: list[Any] = list(find_blocks(model)[1].modules())
+    return [
+        layer.weight
+        for layer in layers
+        if (is_linear(layer) or isinstance(layer, LinearLayer_LoRA))
+        and not (layer.weight.requires_grad or hasattr(layer, "in_4bit"))
+    ]
+
+
+@contextmanager
+def prepacked(weights: list[Any], dtype: torch.dtype) -> Iterator[None]:
+    """Afterwards each weight is an ordinary one in `dtype`, as if it had been placed with the others."""
+    for weight in weights:
+        matrix = weight.data.to(dtype)
+        weight.prepacked = (_prepack(matrix), _prepack(matrix.T))
+        drop_file_pages(weight.data)
+    yield
+    for weight in weights:
+        weight.data = vars(weight).pop("prepacked")[0].to_dense()
