@@ -21,6 +21,7 @@ from utils.machine.memory_plan import (
     evaluation_tokens,
     make_plan,
     predict,
+    prepack_if_roomy,
     tighter,
 )
 from utils.model.loading import outline_model
@@ -34,11 +35,15 @@ OPT_1_3B = OPTConfig(
 RECIPE = Workload("cuda", 2, ranks=1, longest=512, typical=260, step_tokens=28000, process_bytes=2 * GIB)
 
 
-def planned(flags, gib, host_gib=64, work=RECIPE):
+def settings_and_size(flags):
     settings = parse_settings(["--model_name_or_path", "opt", *flags.split()])
     model = outline_model(OPT_1_3B, settings)
     choose_trainable(model, settings, None)
-    size = measure(model, settings.lora_dim)
+    return settings, measure(model, settings.lora_dim)
+
+
+def planned(flags, gib, host_gib=64, work=RECIPE):
+    settings, size = settings_and_size(flags)
     plan = make_plan(size, work, settings, int(gib * GIB), int(host_gib * GIB))
     assert predict(size, work, plan)[0] <= gib * GIB
     return plan
@@ -85,6 +90,15 @@ def test_offloading_leaves_room_for_deepspeeds_copy_of_the_weights_at_start_up()
     assert planned("", 11).offload
     with pytest.raises(UserError, match="--zero_stage 3 --offload"):
         planned("", 9.5)  # twice the 4.9 GiB of fp32 weights
+
+
+def test_a_cpu_prepacks_only_with_room_to_spare_and_pays_for_it_in_tokens():
+    (settings, size), work = settings_and_size("--lora_dim 128"), replace(RECIPE, device="cpu")
+    plan = planned("--lora_dim 128", 14, work=work)
+    assert prepack_if_roomy(size, work, settings, plan, 14 * GIB) == plan
+    faster = prepack_if_roomy(size, work, settings, plan, 24 * GIB)
+    assert faster.prepacked and faster.tokens < plan.tokens
+    assert predict(size, work, faster)[0] < 1.05 * predict(size, work, plan)[0]
 
 
 def test_evaluation_stays_within_what_training_was_planned_for():

@@ -21,7 +21,7 @@ from utils.model.layers import use_fast_layers
 from utils.model.load_failures import explain_loading
 from utils.model.loading import DTYPES, check_token_ids, make_room_for_token, open_model, outline_model, place
 from utils.model.objective import Objective
-from utils.model.prepacked import prepacked, weights_to_prepack
+from utils.model.prepacked import prepack, undo_prepacking, weights_to_prepack
 from utils.model.size import measure, products_of
 from utils.model.trainable import ParameterGroup, choose_trainable
 from utils.output.export import Origin, bytes_to_save, export
@@ -105,13 +105,14 @@ def _train_model(
     use_fast_layers(model)
     to_prepack = weights_to_prepack(model) if planning.plan.prepacked else []
     place(model, dtype, team.device, partitioner(config), to_prepack)
+    prepack(to_prepack, dtype)
     objective = Objective(model, dtype)
     restore_weights(checkpoints, model)
     engine, optimizer = start_engine(objective, groups, config)
     if team.device.type == "cpu":
         allocator.keep_freed_host_memory()
     trainer = Trainer(engine, team, planning, settings.max_grad_norm, stopping)
-    with fast_cpu_dropout(team.device), prepacked(to_prepack, dtype):
+    with fast_cpu_dropout(team.device):
         rehearse(trainer, data, steps * planning.work.step_tokens, settings.compile)
         restore_optimizer(checkpoints, trainer, optimizer)
         history = resumed.state["history"] if resumed else None
@@ -169,6 +170,7 @@ def fine_tune(job: Job, device: Device, ranks: Ranks) -> None:
         figures = _train_model(model, groups, job, steps, dtype, planning, config, checkpoints, stopping)
         allocator.return_freed_host_memory()
         allocator.release_freed_memory()
+        undo_prepacking(model)
 
         summary: dict[str, Any] = {
             "train_examples": len(data.train),

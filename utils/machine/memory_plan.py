@@ -14,6 +14,7 @@ ZERO3_STEP_ELEMENTS = 2**27
 # Above these a micro-batch is no faster; below the second pair, recomputing blocks is the lesser loss.
 FULL_SPEED_TOKENS = {"cuda": 32768, "cpu": 2048}
 EFFICIENT_TOKENS = {"cuda": 2048, "cpu": 512}
+_PREPACKED_TOKENS = 1024
 _LOGITS_PER_CHUNK = {"cuda": 2**28, "cpu": 2**25}
 # What an allocator holds beyond what is in use, as a share of the memory that comes and goes.
 _FRAGMENTATION = {"cuda": 1.05, "cpu": 1.2}
@@ -240,9 +241,16 @@ def make_plan(
     )
 
 
-def prepack_if_roomy(size: ModelSize, work: Workload, plan: MemoryPlan, limit: int) -> MemoryPlan:
-    """There must be room for the stored weights too, in case they are not a map of their file."""
+def prepack_if_roomy(
+    size: ModelSize, work: Workload, settings: Settings, plan: MemoryPlan, limit: int
+) -> MemoryPlan:
     faster = replace(plan, prepacked=True)
+    if not settings.max_tokens_per_micro_batch and plan.tokens < work.step_tokens:
+        # Prepacked products are as fast on fewer tokens, and that pays for the second copy.
+        least, before = max(work.longest, _PREPACKED_TOKENS), predict(size, work, plan)[0]
+        while faster.tokens - 64 >= least and predict(size, work, faster)[0] > before:
+            faster = replace(faster, tokens=faster.tokens - 64)
+    # There must be room for the stored weights too, in case they are not a map of their file.
     roomy = predict(size, work, faster)[0] + 4 * size.frozen_in_blocks <= limit * _USABLE
     return faster if roomy and size.frozen_in_blocks else plan
 

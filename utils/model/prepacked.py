@@ -4,8 +4,6 @@ On a CPU that is a seventh of a product's time. The price is a second copy, sinc
 the transpose. Meanwhile `weight` itself stays as it was loaded: a map of its file, which costs no memory.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -50,13 +48,15 @@ def weights_to_prepack(model: nn.Module) -> list[nn.Parameter]:
     ]
 
 
-@contextmanager
-def prepacked(weights: list[Any], dtype: torch.dtype) -> Iterator[None]:
-    """Afterwards each weight is an ordinary one in `dtype`, as if it had been placed with the others."""
+def prepack(weights: list[Any], dtype: torch.dtype) -> None:
     for weight in weights:
         matrix = weight.data.to(dtype)
         weight.prepacked = (_prepack(matrix), _prepack(matrix.T))
         drop_file_pages(weight.data)
-    yield
-    for weight in weights:
-        weight.data = vars(weight).pop("prepacked")[0].to_dense()
+
+
+def undo_prepacking(model: nn.Module) -> None:
+    """Each weight becomes what it would be had it been placed with the others."""
+    for weight in model.parameters():
+        if copies := vars(weight).pop("prepacked", None):
+            weight.data = copies[0].to_dense()

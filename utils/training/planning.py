@@ -93,4 +93,6 @@ def plan_memory(
         if on_device <= limit and on_host <= host_limit and (may_prepack or not earlier.prepacked):
             return Planning(size, work, earlier, limit)
     plan = make_plan(size, work, settings, limit, host_limit)
-    return Planning(size, work, prepack_if_roomy(size, work, plan, limit) if may_prepack else plan, limit)
+    if may_prepack:
+        plan = prepack_if_roomy(size, work, settings, plan, limit)
+    return Planning(size, work, plan, limit)
