@@ -32,15 +32,21 @@ def start_log(ranks: Ranks) -> logging.Logger:
     return log
 
 
+def _exit(code: int, ranks: Ranks) -> NoReturn:
+    if ranks.count > 1:
+        # In Python's own shutdown, the collectives' threads can wait for other ranks, or abort the process.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(code)
+    sys.exit(code)
+
+
 def _fail(message: str, code: int, ranks: Ranks) -> NoReturn:
     if ranks.local_rank:
         # Ranks usually fail alike. The launcher then ends this one, and the message appears once.
         time.sleep(_WAIT_FOR_FIRST_RANK_SECONDS)
     print(message, file=sys.stderr, flush=True)
-    if ranks.count > 1:
-        sys.stdout.flush()
-        os._exit(code)  # tearing down the process group could wait for the other ranks
-    sys.exit(code)
+    _exit(code, ranks)
 
 
 def run_and_explain(run: Callable[[Ranks], None]) -> None:
@@ -62,3 +68,5 @@ def run_and_explain(run: Callable[[Ranks], None]) -> None:
         if explained is None:
             raise
         _fail(f"Error: {explained}", 1, ranks)
+    if ranks.count > 1:
+        _exit(0, ranks)

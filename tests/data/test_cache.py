@@ -1,6 +1,7 @@
 """A stale or half-written cache is never used, and ranks share one."""
 
 import os
+import socket
 import threading
 import time
 import tracemalloc
@@ -95,9 +96,10 @@ def test_a_full_disk_is_explained_and_leaves_no_entry(path, prepare, entries, mo
 def test_what_a_killed_run_left_is_removed(path, prepare, entries):
     prepare(path)
     (entry,) = entries()
-    entry.rename(f"{entry}.partial-left")
+    entry.rename(f"{entry}.partial-{socket.gethostname()}.left")
+    (building := entry.with_name(f"{entry.name}.partial-another-node.x")).mkdir()
     assert not is_cached(prepare(path))
-    assert entries() == [entry]
+    assert sorted(entries()) == [entry, building]
 
 
 def test_a_file_that_changes_during_the_build_is_refused(path, prepare, entries, monkeypatch):

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import socket
 import stat
 import tempfile
 from array import array
@@ -61,7 +62,7 @@ def load_or_build(entry: Path, build: Callable[[Path], dict[str, Any]]) -> tuple
         with FileLock(entry.with_suffix(".lock")):
             if found := _load(entry):
                 return found, True
-            for remains in [entry, *entry.parent.glob(f"{entry.name}.partial-*")]:
+            for remains in [entry, *entry.parent.glob(f"{_partial_prefix(entry)}*")]:
                 shutil.rmtree(remains, ignore_errors=True)
             _build_atomically(entry, build)
     except OSError as error:
@@ -69,8 +70,13 @@ def load_or_build(entry: Path, build: Callable[[Path], dict[str, Any]]) -> tuple
     return _read(entry), False
 
 
+def _partial_prefix(entry: Path) -> str:
+    """Where locks hold only within a node, another node's folder may be in use."""
+    return f"{entry.name}.partial-{socket.gethostname()}."
+
+
 def _build_atomically(entry: Path, build: Callable[[Path], dict[str, Any]]) -> None:
-    partial = Path(tempfile.mkdtemp(prefix=f"{entry.name}.partial-", dir=entry.parent))
+    partial = Path(tempfile.mkdtemp(prefix=_partial_prefix(entry), dir=entry.parent))
     try:
         (partial / "facts.json").write_text(json.dumps(build(partial)))
         for path in partial.iterdir():

@@ -49,8 +49,10 @@ def _torch_build() -> list[str]:
 
     if torch.version.cuda:
         # get_arch_list() would start the driver, and says nothing if that is what is broken.
-        return [f"CUDA {torch.version.cuda}, kernels for {torch._C._cuda_getArchFlags()}"]
-    return [f"ROCm {torch.version.hip}" if torch.version.hip else "CPU only"]
+        build = f"CUDA {torch.version.cuda}, kernels for {torch._C._cuda_getArchFlags()}"
+    else:
+        build = f"ROCm {torch.version.hip}" if torch.version.hip else "CPU only"
+    return [f"{torch.__version__}, {build}"]
 
 
 def _cpu() -> list[str]:

@@ -41,11 +41,14 @@ def open_model(config: Any, settings: Settings) -> Any:
     transformers.logging.disable_progress_bar()
     if sys.stderr.isatty():
         enable_progress_bars()  # a download can take minutes
+    # In transformers 5.17, the default attention leaves a softcap out without a word.
+    softcapped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     with explain_loading(settings.model_name_or_path):
         model, report = AutoModelForCausalLM.from_pretrained(
             settings.model_name_or_path,
             config=config,
             dtype="auto",
+            attn_implementation="eager" if softcapped else None,
             trust_remote_code=settings.trust_remote_code,
             output_loading_info=True,
         )
