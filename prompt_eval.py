@@ -1,9 +1,6 @@
 #!/usr/bin/env python3
 """A baseline's and a fine-tuned model's answers to the same prompts, side by side."""
 
-import io
-import sys
-
 from utils.console import run_and_explain, start_log
 from utils.machine.ranks import Ranks
 from utils.printable import printable
@@ -13,8 +10,6 @@ from utils.prompts.questions import BUILT_IN, read_prompts
 
 def main(ranks: Ranks) -> None:
     options = parse_options()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a model can write what the terminal cannot
     log = start_log(ranks)
     notes: list[str] = []
     prompts = read_prompts(options.prompts, notes) if options.prompts else BUILT_IN[options.language]

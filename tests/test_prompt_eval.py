@@ -16,8 +16,9 @@ from transformers import AutoTokenizer, GenerationConfig
 from tests import reference
 from tests.runs import ROOT, train_here
 from tests.test_lora_flags import write_adapter
-from tests.tiny import END, make_tokenizer, write_model
+from tests.tiny import ARCHITECTURES, END, make_tokenizer, write_model
 from utils.errors import UserError
+from utils.prompts import generation
 from utils.prompts.comparison import Side, compare, show
 from utils.prompts.generation import Answer
 from utils.prompts.options import parse_options
@@ -41,9 +42,9 @@ def texts(side):
     return [[answer.text for answer in answers] for answers in side.answers]
 
 
-def generated(model, form="{}", **decoding):
+def generated(model, form="{}", prompts=PROMPTS, **decoding):
     tokenizer, results = make_tokenizer(), []
-    for prompt in PROMPTS:
+    for prompt in prompts:
         ids = torch.tensor([tokenizer.encode(form.format(prompt))])
         torch.manual_seed(1234)
         rows = model.generate(input_ids=ids, max_new_tokens=8, pad_token_id=END, **decoding)[
@@ -81,6 +82,15 @@ def test_each_model_answers_in_its_own_format(given, decoding, base, chat_model,
     plain, chat = compare(PROMPTS, options_for(base, chat_model, *given))
     assert texts(plain) == generated(reference.load(base), "\n\nHuman: {}\n\nAssistant:", **decoding)
     assert texts(chat) == generated(reference.load(chat_model), "w90 {} </s> w91", **decoding) != texts(plain)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_prompts_asked_together_get_the_answers_that_they_get_alone(architecture, tmp_path, monkeypatch):
+    monkeypatch.setattr(generation, "_BATCH_TOKENS", 60)
+    prompts = [" ".join(f"w{length + n}" for n in range(length)) for length in (9, 1, 30, 4, 2, 12, 4)]
+    model = write_model(tmp_path, architecture)
+    side, _ = compare(prompts, options_for(model, model, "--prompt_format", "plain"))
+    assert texts(side) == generated(reference.load(model), prompts=prompts)
 
 
 def test_a_models_own_sampling_is_ignored_and_its_stop_tokens_are_not(base, tmp_path):

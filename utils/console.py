@@ -1,5 +1,6 @@
 """The log, and how a run ends when it fails."""
 
+import io
 import logging
 import os
 import re
@@ -25,6 +26,8 @@ class _AboveTheBar(logging.Handler):
 
 
 def start_log(ranks: Ranks) -> logging.Logger:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # data and models write what a terminal cannot
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     log = logging.getLogger("utils")
     log.handlers, log.propagate = [_AboveTheBar()], False

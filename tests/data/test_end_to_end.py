@@ -77,3 +77,8 @@ def test_the_preview_loads_no_weights_and_writes_no_model(run_main, tmp_path):
     assert "3 rows read" in printed
     assert "Human: the cat\n\nAssistant:⟦ sat is 42</s>⟧" in printed
     assert not (tmp_path / "out").exists()
+
+
+def test_the_preview_escapes_what_the_terminal_cannot_show(run_main, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert r"Assistant:\u27e6 sat is 42</s>\u27e7" in run_main("--preview_data", "1", loadable=False)

@@ -1,5 +1,7 @@
 """Load a model and have it answer."""
 
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +17,8 @@ from utils.model.loading import DTYPES, check_token_ids, make_room_for_token, op
 from utils.model.trainable import choose_trainable
 from utils.prompts.options import Options
 from utils.prompts.respondent import Respondent
+
+_BATCH_TOKENS = 4096  # about 2 GiB of keys and values for a 7b model
 
 
 @dataclass(frozen=True)
@@ -45,11 +49,26 @@ def _stop_tokens(model: Any, respondent: Respondent) -> list[int]:
     return [token for token in dict.fromkeys(stops) if token is not None]
 
 
-def _answers(model: Any, tokenizer: Any, prompt: list[int], most_tokens: int) -> list[Answer]:
-    ids = torch.tensor([prompt], device=model.device)
-    rows = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=most_tokens)
-    stops, answers = model.generation_config.eos_token_id, []
-    for row in rows[:, len(prompt) :].tolist():
+def _batches(prompts: list[list[int]], options: Options, limit: int, may_pad: bool) -> Iterator[list[int]]:
+    """Indices of prompts of like length. A token costs a pass over the weights, however many share it."""
+    batch: list[int] = []
+    for index in sorted(range(len(prompts)), key=lambda index: len(prompts[index])):
+        width = len(prompts[index]) + options.max_new_tokens
+        tokens = width * options.num_beams * (len(batch) + 1)
+        # A sample must not depend on which other prompts are asked.
+        if batch and not (may_pad and options.top_k is None and width <= limit and tokens <= _BATCH_TOKENS):
+            yield batch
+            batch = []
+        batch.append(index)
+    yield batch
+
+
+def _answers(model: Any, tokenizer: Any, prompts: list[list[int]], most_tokens: int) -> list[Answer]:
+    stops, width = model.generation_config.eos_token_id, max(map(len, prompts))
+    ids = torch.tensor([[min(stops)] * (width - len(p)) + p for p in prompts], device=model.device)
+    mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=model.device)
+    rows, answers = model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=most_tokens), []
+    for row in rows[:, width:].tolist():
         end = next((at for at, token in enumerate(row) if token in stops), len(row))
         text = tokenizer.decode(row[:end], clean_up_tokenization_spaces=False)
         answers.append(Answer(text.strip(), ended=end < len(row)))
@@ -59,7 +78,7 @@ def _answers(model: Any, tokenizer: Any, prompt: list[int], most_tokens: int) ->
 def answer_all(respondent: Respondent, prompts: list[list[int]], options: Options) -> list[list[Answer]]:
     """The model is freed on return, so that only one is ever in memory."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    limit = position_limit(respondent.config)
+    limit, each = position_limit(respondent.config) or sys.maxsize, options.num_return_sequences
     try:
         model = _load(respondent, options.dtype, device)
         check_token_ids(model, max(map(max, prompts)))
@@ -73,11 +92,15 @@ def answer_all(respondent: Respondent, prompts: list[list[int]], options: Option
             do_sample=options.top_k is not None,
             top_k=options.top_k,
         )
-        answers = []
-        for prompt in tqdm(prompts, "Answering", leave=False, unit=" prompts", disable=None):
+        answers: list[list[Answer]] = [[] for _ in prompts]
+        # Some models with an attention of their own take no notice of a padding mask.
+        batches = list(_batches(prompts, options, limit, may_pad=model.is_backend_compatible()))
+        for batch in tqdm(batches, "Answering", leave=False, unit=" batches", disable=None):
             torch.manual_seed(options.seed)
-            room = limit - len(prompt) if limit else options.max_new_tokens
-            answers.append(_answers(model, respondent.tokenizer, prompt, min(room, options.max_new_tokens)))
+            asked = [prompts[index] for index in batch]
+            room = min(limit - max(map(len, asked)), options.max_new_tokens)
+            for number, answer in enumerate(_answers(model, respondent.tokenizer, asked, room)):
+                answers[batch[number // each]].append(answer)
     except torch.OutOfMemoryError as error:
         raise UserError(
             f"{respondent.name} does not fit in the GPU's memory.",
