@@ -3,6 +3,7 @@
 import argparse
 import re
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 from transformers import OPTConfig
@@ -50,7 +51,7 @@ def rows_of(recipe: Path, cards_gib: list[int]) -> list[list[str]]:
             plan = make_plan(size, work, settings, card_gib * GIB, host_limit=2**60)
         except UserError:
             return "too small"
-        device, host = predict(size, work, plan)
+        device, host = predict(size, work, replace(plan, pinned=False))
         return f"{device / GIB:.1f}" + (f" + {host / GIB:.0f} host" if plan.offload else "")
 
     name = f"`{recipe.relative_to(RECIPES)}`"

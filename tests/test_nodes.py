@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from tests import reference
 from tests.resuming import RECIPE, assert_identical, assert_same_update, checkpoints_in, summary_of
-from tests.runs import free_port, node_launcher, signal_in, started, team, train_here
+from tests.runs import command, free_port, launcher, node_launcher, signal_in, started, team, train_here
 from tests.tiny import write_data
 from utils.errors import Stopped, UserError
 from utils.output import merged
@@ -149,3 +149,20 @@ def test_nodes_with_different_data_are_refused(nodes):
 
 if __name__ == "__main__":
     play_node(Path(sys.argv[1]), sys.argv[2:])
+
+
+def test_a_group_that_deepspeed_makes_waits_as_long_as_ours(tmp_path):
+    (tmp_path / "groups.py").write_text(
+        "import os, sys, torch\n"
+        "sys.path.insert(0, '.')\n"
+        "from torch.distributed import distributed_c10d as c10d\n"
+        "from utils.training.distributed import Ranks, join_team\n"
+        "cpu = torch.device('cpu')\n"
+        "with join_team(Ranks.from_environment(), cpu) as team:\n"
+        "    gloo = c10d.new_group()._get_backend(cpu).options._timeout\n"
+        "    waits = gloo, c10d._get_default_timeout('nccl')\n"
+        "    team.wait()\n"
+        "    os._exit(any(wait.total_seconds() != 3600 for wait in waits))\n"
+    )
+    done = command(*launcher("torchrun", 2), tmp_path / "groups.py")
+    assert done.returncode == 0, done.stderr

@@ -84,7 +84,8 @@ def test_each_model_answers_in_its_own_format(given, decoding, base, chat_model,
     assert texts(chat) == generated(reference.load(chat_model), "w90 {} </s> w91", **decoding) != texts(plain)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+# For Qwen2, transformers puts its own class in place of the made-up tokenizer.
+@pytest.mark.parametrize("architecture", [name for name in ARCHITECTURES if name != "qwen2"])
 def test_prompts_asked_together_get_the_answers_that_they_get_alone(architecture, tmp_path, monkeypatch):
     monkeypatch.setattr(generation, "_BATCH_TOKENS", 60)
     prompts = [" ".join(f"w{length + n}" for n in range(length)) for length in (9, 1, 30, 4, 2, 12, 4)]

@@ -15,7 +15,8 @@ ZERO3_STEP_ELEMENTS = 2**27
 FULL_SPEED_TOKENS = {"cuda": 32768, "cpu": 2048}
 EFFICIENT_TOKENS = {"cuda": 2048, "cpu": 512}
 _PREPACKED_TOKENS = 1024
-_LOGITS_PER_CHUNK = {"cuda": 2**28, "cpu": 2**25}
+_LOGITS_PER_CHUNK = {"cuda": 2**28, "cpu": 2**26}
+_CHUNKS_PER_BUDGET = {"cuda": 4, "cpu": 2}  # a GPU holds its logits in fp32
 # What an allocator holds beyond what is in use, as a share of the memory that comes and goes.
 _FRAGMENTATION = {"cuda": 1.05, "cpu": 1.2}
 _USABLE = 0.96
@@ -68,7 +69,8 @@ class MemoryPlan:
 
 def chunk_tokens(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
     """How many tokens' logits exist at once."""
-    efficient = max(128, min(plan.tokens // 4, _LOGITS_PER_CHUNK[work.device] // size.vocabulary))
+    share = plan.tokens // _CHUNKS_PER_BUDGET[work.device]
+    efficient = max(128, min(share, _LOGITS_PER_CHUNK[work.device] // size.vocabulary))
     return min(efficient, largest_batch(work, plan))
 
 
@@ -246,9 +248,9 @@ def prepack_if_roomy(
 ) -> MemoryPlan:
     faster = replace(plan, prepacked=True)
     if not settings.max_tokens_per_micro_batch and plan.tokens < work.step_tokens:
-        # Prepacked products are as fast on fewer tokens, and that pays for the second copy.
-        least, before = max(work.longest, _PREPACKED_TOKENS), predict(size, work, plan)[0]
-        while faster.tokens - 64 >= least and predict(size, work, faster)[0] > before:
+        # Prepacked products are almost as fast on fewer tokens, and that pays for a large second copy.
+        least, allowed = max(work.longest, _PREPACKED_TOKENS), predict(size, work, plan)[0] + GIB // 4
+        while faster.tokens - 64 >= least and predict(size, work, faster)[0] > allowed:
             faster = replace(faster, tokens=faster.tokens - 64)
     # There must be room for the stored weights too, in case they are not a map of their file.
     roomy = predict(size, work, faster)[0] + 4 * size.frozen_in_blocks <= limit * _USABLE
