@@ -83,7 +83,7 @@ def _is_for_onednn(matrix: Tensor) -> bool:
 
 def product(x: Tensor, matrix: Tensor, start: Tensor | None = None) -> Tensor:
     """start + x @ matrix, rounded once. A matrix in oneDNN's own layout has its transpose's shape."""
-    if not (_is_for_onednn(matrix) and x.numel()):
+    if not (_is_for_onednn(matrix) and matrix.numel()):
         return x @ matrix if start is None else torch.addmm(start, x, matrix)
     weight = matrix if matrix.is_mkldnn else matrix.T
     if start is None or start.dim() == 1:

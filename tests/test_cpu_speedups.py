@@ -4,10 +4,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from lora import LinearLayer_LoRA
 from tests.runs import DEVICE, logged, train_here
 from tests.tiny import error, write_model
 from utils.machine import allocator
-from utils.model.prepacked import prepacking_serves
+from utils.model.prepacked import prepack, prepacking_serves
 from utils.training import planning
 
 CPU = torch.device("cpu")
@@ -38,6 +39,18 @@ def test_prepacked_weights_train_and_save_as_plain_ones(architecture, more, flag
             assert torch.equal(got[name], want[name]), name
         elif want[name].dim() == 2:
             assert error(got[name], want[name]) < 1e-2, name
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_layer_may_get_no_rows_as_an_unchosen_expert_does(dtype):
+    layer = LinearLayer_LoRA(torch.randn(16, 8, dtype=dtype), 4, bias=torch.randn(16))
+    if prepacking_serves(dtype):
+        prepack([layer.weight], dtype)
+    x = torch.zeros(0, 8, dtype=dtype, requires_grad=True)
+    out = layer(x)
+    out.sum().backward()
+    assert (out.shape, x.grad.shape) == ((0, 16), (0, 8))
+    assert not layer.lora_left_weight.grad.any() and not layer.lora_right_weight.grad.any()
 
 
 def test_a_recycled_buffer_is_reused_only_once_nothing_refers_to_it():
