@@ -15,6 +15,7 @@ import psutil
 import torch
 
 from utils import run
+from utils.console import end_process
 from utils.machine.device_check import Device
 from utils.machine.ranks import Ranks
 from utils.output import curves, folder
@@ -157,3 +158,4 @@ if __name__ == "__main__":
     for flags in json.loads(Path(sys.argv[1]).read_text()):
         print(flags, flush=True)
         train_here(*flags)
+    end_process(0, Ranks.from_environment())

@@ -35,7 +35,7 @@ def start_log(ranks: Ranks) -> logging.Logger:
     return log
 
 
-def _exit(code: int, ranks: Ranks) -> NoReturn:
+def end_process(code: int, ranks: Ranks) -> NoReturn:
     if ranks.count > 1:
         # In Python's own shutdown, the collectives' threads can wait for other ranks, or abort the process.
         sys.stdout.flush()
@@ -49,7 +49,7 @@ def _fail(message: str, code: int, ranks: Ranks) -> NoReturn:
         # Ranks usually fail alike. The launcher then ends this one, and the message appears once.
         time.sleep(_WAIT_FOR_FIRST_RANK_SECONDS)
     print(message, file=sys.stderr, flush=True)
-    _exit(code, ranks)
+    end_process(code, ranks)
 
 
 def run_and_explain(run: Callable[[Ranks], None]) -> None:
@@ -72,4 +72,4 @@ def run_and_explain(run: Callable[[Ranks], None]) -> None:
             raise
         _fail(f"Error: {explained}", 1, ranks)
     if ranks.count > 1:
-        _exit(0, ranks)
+        end_process(0, ranks)
