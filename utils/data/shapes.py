@@ -45,9 +45,8 @@ class Shape:
 
 def recognise(columns: Collection[str], settings: Settings) -> Shape | None:
     prompt, reply = _first(PROMPTS, columns), _first(REPLIES, columns)
-    if all(
-        name in columns for name in ALPACA
-    ):  # a `prompt` beside these is often the whole formatted example
+    # A `prompt` beside Alpaca's columns is often the whole formatted example.
+    if all(name in columns for name in ALPACA):
         prompt, reply = ALPACA
     if has_given_columns(columns, settings):
         given_prompt, given_reply = given_columns(settings)
