@@ -17,7 +17,9 @@ from tests import reference
 from tests.resuming import RECIPE, assert_identical, assert_same_update, checkpoints_in, summary_of
 from tests.runs import command, free_port, launcher, node_launcher, signal_in, started, team, train_here
 from tests.tiny import write_data
+from utils.console import end_process
 from utils.errors import Stopped, UserError
+from utils.machine.ranks import Ranks
 from utils.output import merged
 from utils.training import stopping, trainer
 
@@ -147,10 +149,6 @@ def test_nodes_with_different_data_are_refused(nodes):
         assert "training data: 13 examples" in said_on(node)["unlike"]
 
 
-if __name__ == "__main__":
-    play_node(Path(sys.argv[1]), sys.argv[2:])
-
-
 def test_a_group_that_deepspeed_makes_waits_as_long_as_ours(tmp_path):
     (tmp_path / "groups.py").write_text(
         "import os, sys, torch\n"
@@ -166,3 +164,8 @@ def test_a_group_that_deepspeed_makes_waits_as_long_as_ours(tmp_path):
     )
     done = command(*launcher("torchrun", 2), tmp_path / "groups.py")
     assert done.returncode == 0, done.stderr
+
+
+if __name__ == "__main__":
+    play_node(Path(sys.argv[1]), sys.argv[2:])
+    end_process(0, Ranks.from_environment())
