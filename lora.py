@@ -67,7 +67,7 @@ def operand(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor
 
 
-def has_wide_output(a: Tensor) -> bool:
+def supports_fp32_output(a: Tensor) -> bool:
     """Whether a product of such 16-bit operands can be had in fp32. Before Ampere, only of fp16 ones."""
     if not (a.is_cuda and _HAS_FP32_OUTPUT and a.dtype.itemsize == 2):
         return False
@@ -81,7 +81,7 @@ def _is_for_onednn(matrix: Tensor) -> bool:
     return matrix.is_mkldnn or (matrix.dtype == torch.float32 and _ONEDNN_FOR_FP32)
 
 
-def product(x: Tensor, matrix: Tensor, start: Tensor | None = None) -> Tensor:
+def matmul(x: Tensor, matrix: Tensor, start: Tensor | None = None) -> Tensor:
     """start + x @ matrix, rounded once. A matrix in oneDNN's own layout has its transpose's shape."""
     if not (_is_for_onednn(matrix) and matrix.numel()):
         return x @ matrix if start is None else torch.addmm(start, x, matrix)
@@ -91,11 +91,11 @@ def product(x: Tensor, matrix: Tensor, start: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.binary(x, start, weight, None, "add")
 
 
-def wide_product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+def matmul_as(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     """a @ b in `dtype`, without first rounding to the operands' 16 bits where the kernel allows."""
-    if dtype == torch.float32 and has_wide_output(a):
+    if dtype == torch.float32 and supports_fp32_output(a):
         return torch.mm(a, b, out_dtype=dtype)
-    return product(a, b).to(dtype)
+    return matmul(a, b).to(dtype)
 
 
 def _add_products(
@@ -106,10 +106,10 @@ def _add_products(
     The thin product is bound by memory, so it goes first and only writes. The wide ones are bound by
     arithmetic, which hides their reading of the buffer. Added last, a small update would be rounded away.
     """
-    out = product(thin_a, thin_b, bias)
+    out = matmul(thin_a, thin_b, bias)
     for x, matrix in zip(a, b, strict=True):
         if _is_for_onednn(matrix):
-            out = product(x, matrix, out if scale == 1 else out.mul_(scale))
+            out = matmul(x, matrix, out if scale == 1 else out.mul_(scale))
         else:
             out.addmm_(x, matrix, beta=scale)
         scale = 1
@@ -121,7 +121,7 @@ _add_products_op = torch.library.custom_op("step1_lora::add_products", _add_prod
 _add_products_op.register_fake(lambda thin_a, thin_b, *_: thin_a.new_empty(thin_a.shape[0], thin_b.shape[1]))
 
 
-def _products() -> Callable[..., Tensor]:
+def _matmuls() -> Callable[..., Tensor]:
     return _add_products_op if torch.compiler.is_compiling() else _add_products
 
 
@@ -150,7 +150,7 @@ def _without_autocast(like: Tensor) -> AbstractContextManager[Any]:
 
 
 def _weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, in_by_out: bool) -> Tensor:
-    return wide_product(x.T, grad, weight.dtype) if in_by_out else wide_product(grad.T, x, weight.dtype)
+    return matmul_as(x.T, grad, weight.dtype) if in_by_out else matmul_as(grad.T, x, weight.dtype)
 
 
 def _bias_gradient(grad: Tensor, bias: Tensor) -> Tensor:
@@ -168,7 +168,7 @@ class _Linear(torch.autograd.Function):
         ctx.weight, ctx.bias, ctx.in_by_out = weight, bias, in_by_out
         ctx.save_for_backward(x if weight.requires_grad else None)
         shift = None if bias is None else operand(bias, x.dtype)
-        return product(x, _matrix(weight, x.dtype, in_by_out), shift)
+        return matmul(x, _matrix(weight, x.dtype, in_by_out), shift)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -176,7 +176,7 @@ class _Linear(torch.autograd.Function):
         grad = operand(grad, grad.dtype)
         with _without_autocast(grad):
             return (
-                product(grad, _matrix(ctx.weight, grad.dtype, not ctx.in_by_out)) if needs_x else None,
+                matmul(grad, _matrix(ctx.weight, grad.dtype, not ctx.in_by_out)) if needs_x else None,
                 _weight_gradient(x, grad, ctx.weight, ctx.in_by_out) if needs_weight else None,
                 _bias_gradient(grad, ctx.bias) if needs_bias else None,
                 None,
@@ -197,7 +197,7 @@ class _AdaptedLinears(torch.autograd.Function):
         weights, biases, rights, lefts = (parameters[first::4] for first in range(4))
         dtype, branch = x.dtype, x if dropped is None else dropped
         narrow = _narrow_adapters(rights, lefts, dtype)
-        hidden = product(branch, narrow[0]) * scaling
+        hidden = matmul(branch, narrow[0]) * scaling
         ctx.save_for_backward(
             x if any(weight.requires_grad for weight in weights) else None,
             branch,
@@ -210,7 +210,7 @@ class _AdaptedLinears(torch.autograd.Function):
             _apart(hidden, len(lefts)), weights, biases, narrow[1:], strict=True
         ):
             shift = None if bias is None else operand(bias, dtype)
-            outputs.append(_products()(part, left, 1.0, shift, [x], [_matrix(weight, dtype, in_by_out)]))
+            outputs.append(_matmuls()(part, left, 1.0, shift, [x], [_matrix(weight, dtype, in_by_out)]))
         return tuple(outputs)
 
     @staticmethod
@@ -225,14 +225,14 @@ class _AdaptedLinears(torch.autograd.Function):
         with _without_autocast(hidden):
             # Scaled last, since fp16 would lose a small gradient that was scaled first.
             d_hidden = _side_by_side(
-                [product(grad, left.T) for grad, left in zip(grads, narrow_lefts, strict=True)]
+                [matmul(grad, left.T) for grad, left in zip(grads, narrow_lefts, strict=True)]
             )
-            d_rights = _apart(wide_product(branch.T, d_hidden, rights[0].dtype) * ctx.scaling, count)
+            d_rights = _apart(matmul_as(branch.T, d_hidden, rights[0].dtype) * ctx.scaling, count)
             for index, (grad, part) in enumerate(zip(grads, _apart(hidden, count), strict=True)):
                 needs_weight, needs_bias = needs[4 + 4 * index], needs[5 + 4 * index]
                 # Columns of ones make this product sum the bias's gradient too, in the same pass.
                 extended = nn.functional.pad(part, (0, 8), value=1) if needs_bias else part
-                d_left = wide_product(extended.T, grad, lefts[index].dtype)
+                d_left = matmul_as(extended.T, grad, lefts[index].dtype)
                 d_parameters += [
                     _weight_gradient(x, grad, weights[index], ctx.in_by_out) if needs_weight else None,
                     d_left[-1].to(biases[index].dtype) if needs_bias else None,
@@ -242,10 +242,10 @@ class _AdaptedLinears(torch.autograd.Function):
             if needs[0] or needs[1]:
                 matrices = [_matrix(weight, dtype, not ctx.in_by_out) for weight in weights]
                 if ctx.shared_input:
-                    d_x = _products()(d_hidden, right.T, ctx.scaling, None, grads, matrices)
+                    d_x = _matmuls()(d_hidden, right.T, ctx.scaling, None, grads, matrices)
                 else:
-                    d_dropped = product(d_hidden, right.T) * ctx.scaling
-                    d_x = _products()(grads[0], matrices[0], 1.0, None, grads[1:], matrices[1:])
+                    d_dropped = matmul(d_hidden, right.T) * ctx.scaling
+                    d_x = _matmuls()(grads[0], matrices[0], 1.0, None, grads[1:], matrices[1:])
         return d_x, d_dropped, None, None, *d_parameters
 
 

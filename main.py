@@ -8,7 +8,7 @@ from utils.machine.allocator import configure_torch_allocators
 from utils.machine.device_check import start_device_check
 from utils.machine.ranks import Ranks
 from utils.output.folder import check_folder, check_writable
-from utils.settings import parse_settings
+from utils.settings.command_line import parse_settings
 
 
 def main(ranks: Ranks) -> None:

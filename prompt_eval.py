@@ -4,7 +4,7 @@
 from utils.console import run_and_explain, start_log
 from utils.machine.ranks import Ranks
 from utils.printable import printable
-from utils.prompts.options import parse_options
+from utils.prompts.flags import parse_options
 from utils.prompts.questions import BUILT_IN, read_prompts
 
 

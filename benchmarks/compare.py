@@ -13,25 +13,25 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.contenders import Contender, execute, list_contenders
-from benchmarks.options import Options, parse_options
+from benchmarks.options import BenchmarkOptions, parse_options
 from benchmarks.report import Run, read_figures, render, write_results
 from utils.errors import UserError
 
 
-def _survey(options: Options) -> tuple[Options, dict[str, Any]]:
+def _survey(options: BenchmarkOptions) -> tuple[BenchmarkOptions, dict[str, Any]]:
     from benchmarks.survey import survey
 
     return survey(options)
 
 
-def survey_apart(options: Options) -> tuple[Options, dict[str, Any]]:
+def survey_apart(options: BenchmarkOptions) -> tuple[BenchmarkOptions, dict[str, Any]]:
     """This process stays clear of torch: it would hold GPU memory, and children inherit its peak."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_survey, options).result()
 
 
 def measure(
-    contender: Contender, repeat: int, seconds: float, options: Options, facts: dict[str, Any]
+    contender: Contender, repeat: int, seconds: float, options: BenchmarkOptions, facts: dict[str, Any]
 ) -> Run:
     stem = re.sub(r"[^\w+]+", "_", f"{contender.name} {repeat}")
     with tempfile.TemporaryDirectory(dir=options.work) as scratch:
@@ -54,7 +54,7 @@ def worth_repeating(first_round: list[Run]) -> list[Contender]:
     return [run.contender for run in finished if run.contender.kind != "trl" or run in best_trl.values()]
 
 
-def compare(options: Options) -> list[Run]:
+def compare(options: BenchmarkOptions) -> list[Run]:
     end = time.monotonic() + (options.deadline or math.inf)
     for folder in (options.results, options.work):
         folder.mkdir(parents=True, exist_ok=True)

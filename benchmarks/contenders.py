@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks.options import Options
+from benchmarks.options import BenchmarkOptions
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -29,7 +29,7 @@ class Contender:
     tuned: bool = False
 
 
-def _products(options: Options, device: str) -> Iterator[Contender]:
+def _products(options: BenchmarkOptions, device: str) -> Iterator[Contender]:
     launcher, environment = [], {}
     if options.ranks > 1:
         launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={options.ranks}"]
@@ -42,7 +42,7 @@ def _products(options: Options, device: str) -> Iterator[Contender]:
         yield Contender("product", f"product {extra}".strip(), arguments, environment)
 
 
-def _peers(kind: str, options: Options, device: str) -> Iterator[Contender]:
+def _peers(kind: str, options: BenchmarkOptions, device: str) -> Iterator[Contender]:
     variants: dict[str, dict[str, list[str]]] = {
         "padded": {"padded": [f"--padded_batch={options.padded_batch}"]},
         "trl": {
@@ -62,7 +62,7 @@ def _peers(kind: str, options: Options, device: str) -> Iterator[Contender]:
             yield Contender(kind, f"{name}, tuned allocator", arguments, tuned, tuned=True)
 
 
-def list_contenders(options: Options, device: str) -> Iterator[Contender]:
+def list_contenders(options: BenchmarkOptions, device: str) -> Iterator[Contender]:
     for kind in options.contenders:
         yield from _products(options, device) if kind == "product" else _peers(kind, options, device)
 

@@ -93,7 +93,7 @@ def measured(prepare: Callable[[], Any], count_tokens: Callable[[Any], int]) -> 
 
 def ours(folder: Path, rows: Path) -> Result:
     from utils.data.prepare import prepare_data
-    from utils.data.tokenizer import load_tokenizer
+    from utils.data.tokenizing.tokenizer import load_tokenizer
     from utils.settings import Settings
 
     settings = Settings(

@@ -10,10 +10,11 @@ from transformers import OPTConfig
 
 from utils.errors import UserError
 from utils.machine.memory_plan import GIB, Workload, make_plan, predict
-from utils.model.loading import outline_model
+from utils.model.loading import build_meta_model
 from utils.model.size import measure
 from utils.model.trainable import choose_trainable
-from utils.settings import Settings, parse_settings
+from utils.settings import Settings
+from utils.settings.command_line import parse_settings
 
 RECIPES = Path(__file__).parent.parent / "training_scripts" / "opt"
 # Blocks, width and heads.
@@ -40,7 +41,7 @@ def rows_of(recipe: Path, cards_gib: list[int]) -> list[list[str]]:
     config = OPTConfig(
         num_hidden_layers=blocks, hidden_size=width, num_attention_heads=heads, ffn_dim=4 * width
     )
-    model = outline_model(config, settings)
+    model = build_meta_model(config, settings)
     choose_trainable(model, settings, None)
     size = measure(model, settings.lora_dim)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.peers.trl_setting import FEATURES, SWEEPS, TrlSetting
 from benchmarks.shapes import LENGTHS, SHAPES
-from utils.settings import COUNT, WHOLE
+from utils.settings.flags import COUNT, WHOLE
 
 CONTENDERS = ("product", "padded", "trl", "plain")
 SEED = 1234
@@ -21,7 +21,7 @@ DEVICE_DEFAULTS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class BenchmarkOptions:
     shape: str
     lengths: str
     model: str | None
@@ -48,7 +48,7 @@ class Options:
     results: Path
     work: Path
 
-    def on_device(self, device: str) -> "Options":
+    def on_device(self, device: str) -> "BenchmarkOptions":
         """These options with the device's defaults filled in."""
         defaults = DEVICE_DEFAULTS[device]
         sizes: dict[str, Any] = {name: getattr(self, name) or defaults[name] for name in defaults}
@@ -92,7 +92,7 @@ def _trl_name(name: str) -> str:
     return name
 
 
-def parse_options(arguments: Sequence[str] | None = None) -> Options:
+def parse_options(arguments: Sequence[str] | None = None) -> BenchmarkOptions:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.compare",
         description="Time main.py beside three peers, on the same examples, trainable set and precision.",
@@ -168,4 +168,6 @@ def parse_options(arguments: Sequence[str] | None = None) -> Options:
     given = parser.parse_args(arguments)
     given.product_flags = given.product_flags or [""]
     given.max_seq_len = given.max_seq_len or LENGTHS[given.lengths].limit
-    return Options(**{option.name: getattr(given, option.name) for option in fields(Options)})
+    return BenchmarkOptions(
+        **{option.name: getattr(given, option.name) for option in fields(BenchmarkOptions)}
+    )

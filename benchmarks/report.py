@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from benchmarks.contenders import Contender
-from benchmarks.options import Options
+from benchmarks.options import BenchmarkOptions
 
 UNEVEN_STEP = 2  # a timed step this many times slower than the median probably compiled something
 
@@ -20,7 +20,7 @@ class Run:
 
 
 def read_figures(
-    output: Path, wall_seconds: float, options: Options, facts: dict[str, Any]
+    output: Path, wall_seconds: float, options: BenchmarkOptions, facts: dict[str, Any]
 ) -> dict[str, Any]:
     summary = json.loads((output / "summary.json").read_text())
     rows = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
@@ -71,7 +71,7 @@ def _caveats(run: Run, reference: Run) -> list[str]:
 
 
 def _row(
-    runs: list[Run], product_rate: float | None, options: Options, facts: dict[str, Any]
+    runs: list[Run], product_rate: float | None, options: BenchmarkOptions, facts: dict[str, Any]
 ) -> dict[str, str]:
     contender = runs[0].contender
     rates = [run.figures["tokens_per_second"] for run in runs]
@@ -93,7 +93,7 @@ def _row(
     }
 
 
-def render(runs: list[Run], options: Options, facts: dict[str, Any]) -> str:
+def render(runs: list[Run], options: BenchmarkOptions, facts: dict[str, Any]) -> str:
     finished = [run for run in runs if not run.failure]
     by_name: dict[str, list[Run]] = {}
     for run in finished:
@@ -121,7 +121,7 @@ def render(runs: list[Run], options: Options, facts: dict[str, Any]) -> str:
     return "\n".join(lines).rstrip() + "\n"
 
 
-def write_results(runs: list[Run], options: Options, facts: dict[str, Any]) -> None:
+def write_results(runs: list[Run], options: BenchmarkOptions, facts: dict[str, Any]) -> None:
     listed = [{"name": run.contender.name, "failure": run.failure, **run.figures} for run in runs]
     results = {"options": asdict(options), **facts, "runs": listed}
     (options.results / "results.json").write_text(json.dumps(results, indent=2, default=str) + "\n")

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks.options import Options
+from benchmarks.options import BenchmarkOptions
 from benchmarks.peers.job import Job
 from benchmarks.peers.model import adapted_layers, trains_beside_adapters
 from benchmarks.workload import data_folder, model_folder
 from utils.errors import UserError
-from utils.settings import parse_settings
+from utils.settings.command_line import parse_settings
 
 LIBRARIES = ("torch", "transformers", "deepspeed", "trl", "peft")
 
@@ -68,7 +68,7 @@ def describe_hardware(device: torch.device) -> str:
     return f"{len(os.sched_getaffinity(0))} cores of {names[0] if names else platform.machine()}"
 
 
-def survey(options: Options) -> tuple[Options, dict[str, Any]]:
+def survey(options: BenchmarkOptions) -> tuple[BenchmarkOptions, dict[str, Any]]:
     """Makes what is missing, and fills the token cache so that no contender pays for tokenizing."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     options = options.on_device(device)

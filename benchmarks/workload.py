@@ -17,7 +17,7 @@ import transformers
 
 from benchmarks.options import SEED
 from benchmarks.shapes import LENGTHS, SHAPES, Lengths, Shape
-from utils.data.steps import count_steps, training_steps
+from utils.data.batching.steps import count_steps, training_steps
 
 SPECIAL_TOKENS = ("<s>", "<pad>", "</s>", "<unk>")  # OPT's, at its ids
 RM_STATIC_ROWS = (15_252, 1_021)  # step 1's share of it

@@ -12,7 +12,7 @@ import torch
 
 from tests.tiny import write_data, write_model
 from utils.model.kernels import gate
-from utils.training import rehearsal
+from utils.training import startup_checks
 
 
 def pytest_collection_modifyitems(items):
@@ -51,5 +51,5 @@ def flags(opt_folder, data_folder, tmp_path):
 
 @pytest.fixture(autouse=True)
 def triton_for_tiny_runs(monkeypatch):
-    monkeypatch.setattr(rehearsal, "_WORK_FOR_KERNELS", 0)
+    monkeypatch.setattr(startup_checks, "_WORK_FOR_KERNELS", 0)
     gate.allow_triton(True)

@@ -8,9 +8,9 @@ from peft import PeftModel
 from torch.nn import functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from utils.data.batching.steps import training_steps
 from utils.data.prepare import prepare_data
-from utils.data.steps import training_steps
-from utils.settings import parse_settings
+from utils.settings.command_line import parse_settings
 
 
 def load(folder):

@@ -19,8 +19,8 @@ from utils.console import end_process
 from utils.machine.device_check import Device
 from utils.machine.ranks import Ranks
 from utils.output import curves, folder
-from utils.settings import parse_settings
-from utils.training.distributed import join_team
+from utils.settings.command_line import parse_settings
+from utils.training.distributed import init_distributed
 from utils.training.reporting import Reporter
 from utils.training.trainer import Trainer
 
@@ -30,10 +30,10 @@ _open_for_good = ExitStack()
 
 
 @cache
-def team():
+def comm():
     """DeepSpeed remembers the first process group that it sees, so all runs in a process share one."""
     device = torch.device("cuda", 0) if DEVICE == "cuda" else torch.device("cpu")
-    return _open_for_good.enter_context(join_team(Ranks.from_environment(), device))
+    return _open_for_good.enter_context(init_distributed(Ranks.from_environment(), device))
 
 
 class _NoProbe:
@@ -45,15 +45,15 @@ def train_here(*flags, draw=False):
     """Everything that main.py does after its checks of the machine and the folder. Returns the summary."""
     settings = parse_settings(["--dtype", "fp32", *map(str, flags)])
     with (
-        patch.object(run, "join_team", lambda *_: nullcontext(team())),
+        patch.object(run, "init_distributed", lambda *_: nullcontext(comm())),
         patch.object(folder, "_refuse_finished"),
         nullcontext() if draw else patch.object(curves, "make_figure"),  # it takes longer than a run
     ):
         run.fine_tune(
-            run.prepare(settings, _NoProbe()), Device(DEVICE, 0, "test", settings.dtype), team().ranks
+            run.prepare(settings, _NoProbe()), Device(DEVICE, 0, "test", settings.dtype), comm().ranks
         )
     summary = settings.output_dir / "summary.json"
-    return json.loads(summary.read_text()) if team().ranks.is_first and summary.exists() else None
+    return json.loads(summary.read_text()) if comm().ranks.is_first and summary.exists() else None
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from benchmarks.peers.trl_setting import SWEEPS, TrlSetting
 from benchmarks.survey import operations_per_token
 from benchmarks.workload import data_folder, model_folder
 from utils.errors import UserError
-from utils.settings import parse_settings
+from utils.settings.command_line import parse_settings
 
 ROOT = Path(__file__).parent.parent
 FACTS = {

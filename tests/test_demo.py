@@ -8,7 +8,7 @@ import sys
 
 from demo.make_data import COUNTS, write_data
 from tests.runs import ROOT
-from utils.settings import parse_settings
+from utils.settings.command_line import parse_settings
 
 
 def test_the_demo_asks_only_for_orders_that_it_did_not_train_on(tmp_path):

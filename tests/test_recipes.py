@@ -15,7 +15,8 @@ from pathlib import Path
 
 import pytest
 
-from utils.settings import Settings, parse_settings
+from utils.settings import Settings
+from utils.settings.command_line import parse_settings
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = ROOT / "training_scripts"

@@ -36,7 +36,7 @@ def start_log(ranks: Ranks) -> logging.Logger:
 
 
 def end_process(code: int, ranks: Ranks) -> NoReturn:
-    if ranks.count > 1:
+    if ranks.world_size > 1:
         # In Python's own shutdown, the collectives' threads can wait for other ranks, or abort the process.
         sys.stdout.flush()
         sys.stderr.flush()
@@ -62,7 +62,7 @@ def run_and_explain(run: Callable[[Ranks], None]) -> None:
     except Stopped as stopped:
         _fail(str(stopped), stopped.exit_code, ranks)
     except Exception as error:
-        if ranks.count > 1 and isinstance(error, RuntimeError) and _LOST_RANK.search(str(error)):
+        if ranks.world_size > 1 and isinstance(error, RuntimeError) and _LOST_RANK.search(str(error)):
             cure = (
                 "Its own output has the cause. Run the same command again to resume from the last checkpoint."
             )
@@ -71,5 +71,5 @@ def run_and_explain(run: Callable[[Ranks], None]) -> None:
         if explained is None:
             raise
         _fail(f"Error: {explained}", 1, ranks)
-    if ranks.count > 1:
+    if ranks.world_size > 1:
         end_process(0, ranks)

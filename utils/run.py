@@ -6,39 +6,40 @@ from typing import Any
 
 import torch
 
+from utils.cpu import heap
+from utils.cpu.dropout import fast_cpu_dropout
+from utils.data.batching.steps import count_steps
 from utils.data.prepare import PreparedData, prepare_data
 from utils.data.preview import render_preview
-from utils.data.steps import count_steps
-from utils.data.tokenizer import end_token_id, load_tokenizer
+from utils.data.tokenizing.tokenizer import end_token_id, load_tokenizer
 from utils.errors import UserError
-from utils.machine import allocator, memory
+from utils.machine import memory
 from utils.machine.device_check import Device, DeviceCheck
 from utils.machine.memory_plan import ModelSize
 from utils.machine.ranks import Ranks
 from utils.model.configuration import load_config, position_limit
-from utils.model.dropout import fast_cpu_dropout
 from utils.model.layers import use_fast_layers
 from utils.model.load_failures import explain_loading
-from utils.model.loading import DTYPES, check_token_ids, make_room_for_token, open_model, outline_model, place
+from utils.model.loading import DTYPES, build_meta_model, check_token_ids, grow_embeddings, open_model, place
 from utils.model.objective import Objective
 from utils.model.prepacked import prepack, undo_prepacking, weights_to_prepack
-from utils.model.size import measure, products_of
+from utils.model.size import matmul_shapes, measure
 from utils.model.trainable import ParameterGroup, choose_trainable
 from utils.output.export import Origin, bytes_to_save, export
 from utils.output.folder import check_space
+from utils.output.settings_file import write_settings
 from utils.settings import Settings
-from utils.settings_file import write_settings
 from utils.training.checkpoints import Checkpoints
-from utils.training.distributed import join_team
+from utils.training.distributed import init_distributed
 from utils.training.engine import check_config, partitioner, start_engine, stop_engine
 from utils.training.engine_config import Config, make_config, read_overlay
 from utils.training.loop import train
 from utils.training.planning import Planning, plan_memory
-from utils.training.progress import restore_optimizer, restore_weights
-from utils.training.rehearsal import rehearse
 from utils.training.reporting import Reporter
+from utils.training.startup_checks import run_startup_checks
 from utils.training.stopping import Stopping
 from utils.training.trackers import tracker_names
+from utils.training.train_state import restore_optimizer, restore_weights
 from utils.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -64,7 +65,7 @@ def _config_and_tokenizer(settings: Settings) -> tuple[Any, Any]:
 def _make_trainable(model: Any, tokenizer: Any, settings: Settings) -> list[ParameterGroup]:
     eot_token_id = end_token_id(tokenizer, settings) if settings.add_eot_token else None
     if eot_token_id is not None:
-        make_room_for_token(model, eot_token_id)
+        grow_embeddings(model, eot_token_id)
     torch.manual_seed(settings.seed)
     return choose_trainable(model, settings, eot_token_id)
 
@@ -77,12 +78,12 @@ def preview(settings: Settings, count: int) -> str:
 def prepare(settings: Settings, device_check: DeviceCheck) -> Job:
     tracker_names(settings)
     config, tokenizer = _config_and_tokenizer(settings)
-    outline = outline_model(config, settings)
-    groups = _make_trainable(outline, tokenizer, settings)
-    device_check.submit(products_of(outline, settings.lora_dim))
+    meta_model = build_meta_model(config, settings)
+    groups = _make_trainable(meta_model, tokenizer, settings)
+    device_check.submit(matmul_shapes(meta_model, settings.lora_dim))
     data = prepare_data(settings, tokenizer, position_limit(config))
-    check_token_ids(outline, data.largest_token_id)
-    size = measure(outline, settings.lora_dim)
+    check_token_ids(meta_model, data.largest_token_id)
+    size = measure(meta_model, settings.lora_dim)
     log.info("\n".join(data.report))
     log.info("Model: %s, of which %s stay frozen", settings.model_name_or_path, f"{size.frozen:,} parameters")
     for group in groups:
@@ -101,24 +102,24 @@ def _train_model(
     checkpoints: Checkpoints,
     stopping: Stopping,
 ) -> dict[str, Any]:
-    settings, data, team, resumed = job.settings, job.data, stopping.team, checkpoints.resumed
+    settings, data, comm, resumed = job.settings, job.data, stopping.comm, checkpoints.resumed
     use_fast_layers(model)
     to_prepack = weights_to_prepack(model) if planning.plan.prepacked else []
-    place(model, dtype, team.device, partitioner(config), to_prepack)
+    place(model, dtype, comm.device, partitioner(config), to_prepack)
     prepack(to_prepack, dtype)
     objective = Objective(model, dtype)
     restore_weights(checkpoints, model)
     engine, optimizer = start_engine(objective, groups, config)
-    if team.device.type == "cpu":
-        allocator.keep_freed_host_memory()
-    trainer = Trainer(engine, team, planning, settings.max_grad_norm, stopping)
-    with fast_cpu_dropout(team.device):
-        rehearse(trainer, data, steps * planning.work.step_tokens, settings.compile)
+    if comm.device.type == "cpu":
+        heap.keep_freed_host_memory()
+    trainer = Trainer(engine, comm, planning, settings.max_grad_norm, stopping)
+    with fast_cpu_dropout(comm.device):
+        run_startup_checks(trainer, data, steps * planning.work.step_tokens, settings.compile)
         restore_optimizer(checkpoints, trainer, optimizer)
         history = resumed.state["history"] if resumed else None
-        with Reporter(settings, steps, team.ranks.is_first, history) as reporter:
+        with Reporter(settings, steps, comm.ranks.is_first, history) as reporter:
             checkpoints.begin()
-            if team.ranks.is_first:
+            if comm.ranks.is_first:
                 write_settings(settings, settings.output_dir / "settings.yaml")
             train(trainer, optimizer, data, settings, reporter, checkpoints)
     path = {
@@ -129,16 +130,16 @@ def _train_model(
     objective.set_packed(False)
     stop_engine(engine, optimizer)
     saving = {"resumed_after_step": resumed and resumed.step, "checkpoint_seconds": checkpoints.seconds}
-    return reporter.figures() | path | saving | {"memory_plan": vars(trainer.plan)}
+    return reporter.figures() | path | saving | {"memory_plan": trainer.plan.to_json()}
 
 
 def fine_tune(job: Job, device: Device, ranks: Ranks) -> None:
     settings, data = job.settings, job.data
     dtype = DTYPES[device.dtype]
-    overlay = read_overlay(settings, device.dtype, ranks.count)
-    examples_per_step = settings.examples_per_step(ranks.count)
+    overlay = read_overlay(settings, device.dtype, ranks.world_size)
+    examples_per_step = settings.examples_per_step(ranks.world_size)
     steps = count_steps(len(data.train), examples_per_step, settings.num_train_epochs, settings.max_steps)
-    log.info("\n".join([*device.notes, f"Device: {ranks.count} x {device.name}, in {device.dtype}"]))
+    log.info("\n".join([*device.notes, f"Device: {ranks.world_size} x {device.name}, in {device.dtype}"]))
     log.info("Steps: %s of %s examples", f"{steps:,}", f"{min(examples_per_step, len(data.train)):,}")
     result_bytes = bytes_to_save(job.size, settings) * ranks.is_first
     if ranks.is_first:
@@ -146,15 +147,15 @@ def fine_tune(job: Job, device: Device, ranks: Ranks) -> None:
 
     home = torch.device("cuda", device.index) if device.kind == "cuda" else torch.device("cpu")
     with (
-        join_team(ranks, home) as team,
-        Checkpoints(settings, data, job.size.trainable, result_bytes, team) as checkpoints,
-        Stopping(team) as stopping,
+        init_distributed(ranks, home) as comm,
+        Checkpoints(settings, data, job.size.trainable, result_bytes, comm) as checkpoints,
+        Stopping(comm) as stopping,
     ):
-        if len(set(team.gather(device.dtype))) > 1:
+        if len(set(comm.all_gather_object(device.dtype))) > 1:
             raise UserError(
                 "The ranks' devices differ, and so do their dtypes.", "Give --dtype fp16 or fp32."
             )
-        planning = plan_memory(settings, job.size, data, steps, dtype, team, checkpoints.earlier_plan)
+        planning = plan_memory(settings, job.size, data, steps, dtype, comm, checkpoints.earlier_plan)
         config = make_config(settings, planning.plan, job.size.trainable, overlay)
         check_config(config)
         log.info(planning.describe())
@@ -162,14 +163,14 @@ def fine_tune(job: Job, device: Device, ranks: Ranks) -> None:
             log.info("All checks passed.")
             return
 
-        allocator.return_freed_host_memory()
+        heap.return_freed_host_memory()
         model = open_model(job.config, settings)
         checkpoints.check_model(model)
         groups = _make_trainable(model, job.tokenizer, settings)
         origin = Origin.of(model, dtype)
         figures = _train_model(model, groups, job, steps, dtype, planning, config, checkpoints, stopping)
-        allocator.return_freed_host_memory()
-        allocator.release_freed_memory()
+        heap.return_freed_host_memory()
+        heap.release_freed_memory()
         undo_prepacking(model)
 
         summary: dict[str, Any] = {
@@ -178,11 +179,11 @@ def fine_tune(job: Job, device: Device, ranks: Ranks) -> None:
             "trainable_parameters": job.size.trainable,
             "dtype": device.dtype,
             "predicted_memory_bytes": planning.predicted_bytes,
-            "peak_memory_bytes": team.most(memory.peak_bytes(team.device)),
+            "peak_memory_bytes": comm.all_reduce_max(memory.peak_bytes(comm.device)),
         } | figures
         checkpoints.make_room(result_bytes)
         saved = export(
-            model, job.tokenizer, data.stop_token_ids, origin, summary, settings, team.device, ranks.is_first
+            model, job.tokenizer, data.stop_token_ids, origin, summary, settings, comm.device, ranks.is_first
         )
         checkpoints.finish()
         log.info(

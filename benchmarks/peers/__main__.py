@@ -8,7 +8,7 @@ from benchmarks.peers.job import Job
 from benchmarks.peers.trl_setting import TrlSetting
 from utils.errors import UserError
 from utils.machine.ranks import Ranks
-from utils.settings import parse_settings
+from utils.settings.command_line import parse_settings
 
 
 def run_peer(arguments: Sequence[str]) -> None:
@@ -24,9 +24,9 @@ def run_peer(arguments: Sequence[str]) -> None:
     # Each peer imports only its own libraries, since start-up is part of its time.
     if own.peer == "padded":
         from benchmarks.peers import padded
-        from utils.training.distributed import join_team
+        from utils.training.distributed import init_distributed
 
-        with join_team(Ranks(), job.device):
+        with init_distributed(Ranks(), job.device):
             padded.train(job, own.padded_batch)
     elif own.peer == "trl":
         from benchmarks.peers import trl_trainer

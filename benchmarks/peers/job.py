@@ -9,10 +9,10 @@ import numpy as np
 import torch
 import transformers
 
+from utils.data.batching.steps import training_steps
 from utils.data.examples import Examples
 from utils.data.prepare import prepare_data
-from utils.data.steps import training_steps
-from utils.data.tokenizer import load_tokenizer
+from utils.data.tokenizing.tokenizer import load_tokenizer
 from utils.settings import Settings
 
 IGNORED = -100

@@ -45,7 +45,7 @@ class Recorder:
         self.model.eval()
         start = self.job.now()
         total = sum(mean_loss(batch).float() * count_labels(examples, batch) for batch in batches)
-        loss = float(total) / int(examples.trained.sum())
+        loss = float(total) / int(examples.loss_mask.sum())
         self.evaluations.append({"step": self.steps, "loss": loss, "seconds": self.job.now() - start})
         self.model.train()
         self.start_clock()

@@ -4,7 +4,7 @@ import pytest
 
 from tests.data.made_up import make_tokenizer
 from utils.data.prepare import prepare_data
-from utils.settings import parse_settings
+from utils.settings.command_line import parse_settings
 
 
 @pytest.fixture(scope="session")

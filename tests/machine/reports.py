@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from utils.machine.report import GIB, Product, Report
+from utils.machine.report import GIB, MatmulShape, Report
 
 FOUNDING_ERROR = (
     "CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling cublasLtMatmul with transpose_mat1 1 "
     "transpose_mat2 0 m 2048 n 8192 k 2048 mat1_ld 2048 mat2_ld 2048 result_ld 2048 abcType 2 computeType 68"
 )
-FOUNDING_PRODUCT = Product(8192, 2048, 2048, bias=True)
+FOUNDING_MATMUL = MatmulShape(8192, 2048, 2048, bias=True)
 OWN = ("/venv/nvidia/cu13/lib/libcublas.so.13", "/venv/nvidia/cu13/lib/libcublasLt.so.13")
 MIXED = (OWN[0], "/usr/local/cuda/lib64/libcublasLt.so.13.0.2.14")
 
@@ -27,9 +27,9 @@ HEALTHY = Report(
     free_bytes=39 * GIB,
     total_bytes=40 * GIB,
     dtype="bf16",
-    product=str(FOUNDING_PRODUCT),
+    matmul=str(FOUNDING_MATMUL),
 )
 
 
-def failing(error=FOUNDING_ERROR, stage="products", **facts):
+def failing(error=FOUNDING_ERROR, stage="matmuls", **facts):
     return replace(HEALTHY, error=error, stage=stage, **facts)

@@ -33,7 +33,7 @@ def main(fault):
     say(**asdict(HEALTHY) | {"stage": "start"})
     request = json.loads(sys.stdin.readline())
     dtype = "bf16" if request["dtype"] == "auto" else request["dtype"]
-    say(stage="products", dtype=dtype, product=str(request["products"]))
+    say(stage="matmuls", dtype=dtype, matmul=str(request["matmuls"]))
     uses_lt = os.environ.get("DISABLE_ADDMM_CUDA_LT") != "1"
     uses_toolkit = "toolkit" in os.environ.get("LD_LIBRARY_PATH", "")
     if fault == "hang":

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.machine.hub_mock import self_signed, serve_hub
+from tests.hub_mock import self_signed, serve_hub
 from tests.runs import command, launcher
 
 OWN_CODE = """

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.machine.reports import FOUNDING_PRODUCT, MIXED
+from tests.machine.reports import FOUNDING_MATMUL, MIXED
 from tests.machine.scripted_probe import python, scripted
 from utils.errors import UserError
 from utils.machine import hardware
@@ -27,7 +27,7 @@ def nothing_to_restart_for(monkeypatch):
 
 def check(fault, dtype="auto", ranks=ALONE):
     with DeviceCheck(dtype, ranks, expect_gpu=True, command=scripted(fault)) as running:
-        running.submit([FOUNDING_PRODUCT])
+        running.submit([FOUNDING_MATMUL])
         return running.result()
 
 
@@ -71,7 +71,7 @@ def test_a_gpu_that_never_works_stops_the_run_and_is_not_swapped_for_the_cpu(fau
 
 def test_a_child_that_hangs_is_reported_and_killed():
     child = ProbeProcess(scripted("hang"), 0, {})
-    child.submit([FOUNDING_PRODUCT], "fp16")
+    child.submit([FOUNDING_MATMUL], "fp16")
     report = child.report(patience_seconds=0.1)
     assert "hung" in report.error and not report.passed and not is_alive(child.pid)
 

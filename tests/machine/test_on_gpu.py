@@ -6,11 +6,11 @@ import subprocess
 import pytest
 import torch
 
-from tests.machine.reports import FOUNDING_ERROR, FOUNDING_PRODUCT
+from tests.machine.reports import FOUNDING_ERROR, FOUNDING_MATMUL
 from tests.machine.scripted_probe import python
 from utils.errors import UserError
 from utils.machine import hardware
-from utils.machine.device_check import DeviceCheck, Product, start_device_check
+from utils.machine.device_check import DeviceCheck, MatmulShape, start_device_check
 from utils.machine.environment import describe_environment
 from utils.machine.probe_process import PATIENCE_SECONDS, PROBE_COMMAND, ProbeProcess
 from utils.machine.ranks import Ranks
@@ -20,12 +20,12 @@ pytestmark = pytest.mark.cuda
 
 # OPT-1.3b at 16 x 512 tokens: attention, the MLP, rank-128 adapters and the head.
 OPT_1_3B = (
-    FOUNDING_PRODUCT,
-    Product(8192, 2048, 8192, bias=True),
-    Product(8192, 8192, 2048, bias=True),
-    Product(8192, 2048, 128, bias=False),
-    Product(8192, 128, 2048, bias=False),
-    Product(1024, 2048, 50272, bias=False),
+    FOUNDING_MATMUL,
+    MatmulShape(8192, 2048, 8192, bias=True),
+    MatmulShape(8192, 8192, 2048, bias=True),
+    MatmulShape(8192, 2048, 128, bias=False),
+    MatmulShape(8192, 128, 2048, bias=False),
+    MatmulShape(1024, 2048, 50272, bias=False),
 )
 
 
@@ -71,14 +71,14 @@ probe.main()
 
 def test_the_variable_really_keeps_the_bias_out_of_cublaslt():
     """cuBLAS calls Lt too, so its log is searched for the fused bias and not for any call."""
-    product = python("""
+    matmul = python("""
 import torch
 x = torch.ones(256, 256, dtype=torch.float16, device="cuda")
 print("value", torch.nn.functional.linear(x, x, x[0])[0, 0].item())
 """)
     children = [
         subprocess.Popen(
-            product,
+            matmul,
             env=os.environ | {"CUBLASLT_LOG_LEVEL": "5", "DISABLE_ADDMM_CUDA_LT": disabled},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

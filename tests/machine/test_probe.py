@@ -5,14 +5,14 @@ import subprocess
 import pytest
 import torch
 
-from tests.machine.reports import FOUNDING_ERROR, FOUNDING_PRODUCT
+from tests.machine.reports import FOUNDING_ERROR, FOUNDING_MATMUL
 from tests.machine.scripted_probe import python
 from utils.machine import probe
 from utils.machine.probe_process import PATIENCE_SECONDS, PROBE_COMMAND, ProbeProcess
-from utils.machine.report import GIB, Product
+from utils.machine.report import GIB, MatmulShape
 
 CPU = torch.device("cpu")
-ODD = Product(130, 67, 259, bias=True)
+ODD = MatmulShape(130, 67, 259, bias=True)
 ON_THE_CPU = """
 import torch
 from utils.machine import probe
@@ -57,19 +57,19 @@ def with_a_blank_tile(output):
     ],
 )
 def test_right_values_pass_and_silently_wrong_ones_do_not(monkeypatch, dtype, fault, complaint):
-    for product in (ODD, Product(1, 1, 1, bias=False), Product(512, 768, 8, bias=False)):
-        probe.run_product(product, dtype, CPU)
+    for matmul in (ODD, MatmulShape(1, 1, 1, bias=False), MatmulShape(512, 768, 8, bias=False)):
+        probe.run_matmul(matmul, dtype, CPU)
     monkeypatch.setattr(probe.F, "linear", fault)
     with pytest.raises(ArithmeticError, match=complaint):
-        probe.run_product(ODD, dtype, CPU)
+        probe.run_matmul(ODD, dtype, CPU)
 
 
 def test_rows_shrink_only_where_they_would_not_fit():
-    assert probe.fit_rows(FOUNDING_PRODUCT, 2, 4 * GIB) == FOUNDING_PRODUCT
-    head = probe.fit_rows(Product(8192, 2048, 256_000, bias=False), 2, 7 * GIB)
+    assert probe.fit_rows(FOUNDING_MATMUL, 2, 4 * GIB) == FOUNDING_MATMUL
+    head = probe.fit_rows(MatmulShape(8192, 2048, 256_000, bias=False), 2, 7 * GIB)
     held = 2 * 2 * (head.inputs * head.outputs + head.rows * (head.inputs + head.outputs))
     assert 3 * GIB < held <= 3.5 * GIB
-    assert probe.fit_rows(FOUNDING_PRODUCT, 2, 0).rows == probe.FEWEST_ROWS
+    assert probe.fit_rows(FOUNDING_MATMUL, 2, 0).rows == probe.FEWEST_ROWS
 
 
 def test_the_child_runs_each_product_and_names_the_one_that_fails():
@@ -83,10 +83,10 @@ probe.F.linear = fails_with_bias
 """
     sound, faulty = (ProbeProcess(python(f"{ON_THE_CPU}{code}probe.main()"), 0, {}) for code in ("", fault))
     for child in (sound, faulty):
-        child.submit([Product(8, 8, 8, bias=False), ODD], "auto")
+        child.submit([MatmulShape(8, 8, 8, bias=False), ODD], "auto")
     passed, failed = sound.report(PATIENCE_SECONDS), faulty.report(PATIENCE_SECONDS)
     assert passed.passed and passed.dtype == "bf16"
-    assert (failed.stage, failed.error, failed.product) == ("products", FOUNDING_ERROR, str(ODD))
+    assert (failed.stage, failed.error, failed.matmul) == ("matmuls", FOUNDING_ERROR, str(ODD))
 
 
 def test_a_stuck_child_ends_when_its_parent_is_gone():

@@ -9,9 +9,9 @@ from tests.machine.reports import HEALTHY, MIXED, failing
 from utils.errors import UserError
 from utils.machine.diagnosis import wheel_serves
 from utils.machine.report import GIB, Report
-from utils.machine.routes import Options, Route, find_route, remarks, require_a_gpu_per_rank
+from utils.machine.routes import Route, RouteOptions, find_route, remarks, require_a_gpu_per_rank
 
-EVERYTHING = Options({"LD_LIBRARY_PATH": "/opt/my mpi"}, lt_is_on=True, dtype_is_free=True)
+EVERYTHING = RouteOptions({"LD_LIBRARY_PATH": "/opt/my mpi"}, lt_is_on=True, dtype_is_free=True)
 NO_LT, CLEAN, BOTH = Route(no_lt=True), Route(clean_libraries=True), Route(True, True)
 NO_KERNEL = "CUDA error: no kernel image is available for execution on the device"
 GEMM_EX = "CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasGemmEx(...)`"
@@ -77,7 +77,7 @@ def test_every_route_is_tried_before_giving_up():
 
 
 def test_a_dtype_that_the_user_chose_is_never_changed():
-    fixed = Options({}, lt_is_on=True, dtype_is_free=False)
+    fixed = RouteOptions({}, lt_is_on=True, dtype_is_free=False)
     message, tried = eliminate(failing(), works_with=[Route(other_dtype="fp16")], options=fixed)
     assert tried == [NO_LT] and "--dtype auto" in message
 

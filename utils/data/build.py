@@ -13,16 +13,16 @@ import numpy as np
 from tqdm import tqdm
 
 from utils.data.cache import PARTS, ExampleWriter
-from utils.data.chat import Chat
-from utils.data.encode import Encoder, Passage
-from utils.data.files import read_rows
-from utils.data.prompt_form import form_of
-from utils.data.records import Conversation, Row, Unusable
-from utils.data.shapes import Shape, given_columns, has_given_columns, recognise
-from utils.data.sources import Source
-from utils.data.split import Selection, select_rows
-from utils.data.template import Template
-from utils.data.tokenizer import end_token_id
+from utils.data.parsing.shapes import Shape, given_columns, has_given_columns, recognise
+from utils.data.reading.files import read_rows
+from utils.data.reading.records import Conversation, Row, Unusable
+from utils.data.sources.resolve import Source
+from utils.data.sources.split import Selection, select_rows
+from utils.data.tokenizing.chat import Chat
+from utils.data.tokenizing.encode import Encoder, Passage
+from utils.data.tokenizing.prompt_form import form_of
+from utils.data.tokenizing.template import Template
+from utils.data.tokenizing.tokenizer import end_token_id
 from utils.errors import UserError
 from utils.settings import Settings
 
@@ -145,16 +145,16 @@ class Builder:
 
         tally = _Tally()
         passages = self._passages(source, files, parts >= 0, tally)
-        for (number, place, _), (tokens, trained) in _encoded(passages, self._encoder):
-            if not trained[:limit].any():
+        for (number, place, _), (tokens, loss_mask) in _encoded(passages, self._encoder):
+            if not loss_mask[:limit].any():
                 late = f"its reply starts after token {limit:,} (--max_seq_len)"
-                tally.skip(late if trained.any() else "it has no reply to score", place)
+                tally.skip(late if loss_mask.any() else "it has no reply to score", place)
                 continue
             if len(tokens) > limit:
                 tally.truncated += 1
                 tally.tokens_cut += len(tokens) - limit
             self._largest_token_id = max(self._largest_token_id, int(tokens[:limit].max()))
-            writers[parts[number]].add(positions[number], tokens[:limit], trained[:limit])
+            writers[parts[number]].add(positions[number], tokens[:limit], loss_mask[:limit])
         return _describe(source, files, selection, tally, limit)
 
     def _passages(

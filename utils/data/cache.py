@@ -104,7 +104,7 @@ def _read(entry: Path) -> Entry:
         # As a plain array, since slicing the memmap subclass is several times slower.
         return np.asarray(np.load(entry / f"{name}.npy", mmap_mode="r", allow_pickle=False))
 
-    train, held = (Examples(*(mapped(f"{p}.{a}") for a in ("tokens", "trained", "offsets"))) for p in PARTS)
+    train, held = (Examples(*(mapped(f"{p}.{a}") for a in ("tokens", "loss_mask", "offsets"))) for p in PARTS)
     return train, held, json.loads((entry / "facts.json").read_bytes())
 
 
@@ -119,8 +119,8 @@ class ExampleWriter:
     def __len__(self) -> int:
         return len(self._lengths)
 
-    def add(self, position: float, tokens: np.ndarray, trained: np.ndarray) -> None:
-        self._scratch.write(tokens.tobytes() + trained.tobytes())
+    def add(self, position: float, tokens: np.ndarray, loss_mask: np.ndarray) -> None:
+        self._scratch.write(tokens.tobytes() + loss_mask.tobytes())
         self._positions.append(position)
         self._lengths.append(len(tokens))
 
@@ -132,9 +132,9 @@ class ExampleWriter:
         np.save(folder / f"{part}.offsets.npy", np.concatenate([[0], np.cumsum(lengths[order])]))
         with (
             (folder / f"{part}.tokens.npy").open("wb") as tokens,
-            (folder / f"{part}.trained.npy").open("wb") as trained,
+            (folder / f"{part}.loss_mask.npy").open("wb") as loss_mask,
         ):
-            for file, dtype in ((tokens, np.int32), (trained, np.bool_)):
+            for file, dtype in ((tokens, np.int32), (loss_mask, np.bool_)):
                 header = {
                     "descr": np.dtype(dtype).str,
                     "fortran_order": False,
@@ -144,4 +144,4 @@ class ExampleWriter:
             for start, length in zip(starts[order], lengths[order], strict=True):
                 example = os.pread(self._scratch.fileno(), 5 * length, start)
                 tokens.write(example[: 4 * length])
-                trained.write(example[4 * length :])
+                loss_mask.write(example[4 * length :])

@@ -16,7 +16,7 @@ class Examples:
     """
 
     tokens: np.ndarray  # int32
-    trained: np.ndarray  # bool, one per token
+    loss_mask: np.ndarray  # bool, one per token
     offsets: np.ndarray  # int64, one more than there are examples
 
     @classmethod
@@ -24,16 +24,16 @@ class Examples:
         """Examples in which every token after the first is scored."""
         offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
         tokens = np.array([token for row in rows for token in row], dtype=np.int32)
-        trained = np.ones(len(tokens), dtype=bool)
-        trained[offsets[:-1]] = False
-        return cls(tokens, trained, offsets)
+        loss_mask = np.ones(len(tokens), dtype=bool)
+        loss_mask[offsets[:-1]] = False
+        return cls(tokens, loss_mask, offsets)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         span = slice(self.offsets[index], self.offsets[index + 1])
-        return self.tokens[span], self.trained[span]
+        return self.tokens[span], self.loss_mask[span]
 
     @cached_property
     def lengths(self) -> np.ndarray:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from utils.data.build import Builder
 from utils.data.cache import file_digest, load_or_build, private_folder
 from utils.data.examples import Examples
-from utils.data.prompt_form import remember_form
-from utils.data.sources import Source, find_sources
-from utils.data.template import human_assistant_template
-from utils.data.tokenizer import end_token_id, tokenizer_identity
+from utils.data.sources.resolve import Source, find_sources
+from utils.data.tokenizing.prompt_form import remember_form
+from utils.data.tokenizing.template import human_assistant_template
+from utils.data.tokenizing.tokenizer import end_token_id, tokenizer_identity
 from utils.errors import UserError
 from utils.settings import Settings
 
@@ -88,7 +88,7 @@ def _default_length(source: Source, position_limit: int | None) -> int:
 
 def _first(examples: Examples, count: int | None) -> Examples:
     offsets = examples.offsets[: (count or len(examples)) + 1]
-    return Examples(examples.tokens[: offsets[-1]], examples.trained[: offsets[-1]], offsets)
+    return Examples(examples.tokens[: offsets[-1]], examples.loss_mask[: offsets[-1]], offsets)
 
 
 def _contents(sources: list[Source]) -> list[Any]:
@@ -107,6 +107,6 @@ def _key(settings: Settings, tokenizer: "PreTrainedTokenizerBase", template: Any
         end_token_id(tokenizer, settings),
         template,
         # This code decides the tokens too, and a version number could be forgotten.
-        [file_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))],
+        [file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))],
     ]
     return hashlib.sha256(json.dumps(deciding, default=str).encode()).hexdigest()[:32]

@@ -22,8 +22,8 @@ def render_preview(data: PreparedData, tokenizer: "PreTrainedTokenizerBase", cou
     if shown:
         lines += ["", f"Trained tokens stand between {OPEN} and {CLOSE}."]
     for index in range(shown):
-        tokens, trained = data.train[index]
-        title = f"--- Example {index + 1:,}: {len(tokens):,} tokens, {trained.sum():,} trained ---"
+        tokens, loss_mask = data.train[index]
+        title = f"--- Example {index + 1:,}: {len(tokens):,} tokens, {loss_mask.sum():,} trained ---"
         lines += ["", title, _marked(data.train, index, tokenizer)]
     return "\n".join(lines)
 
@@ -40,9 +40,9 @@ def _histogram(lengths: np.ndarray) -> list[str]:
 
 
 def _marked(examples: Examples, index: int, tokenizer: "PreTrainedTokenizerBase") -> str:
-    tokens, trained = examples[index]
+    tokens, loss_mask = examples[index]
     pieces, end, shown = [], 0, 0
-    for is_trained, run in groupby(trained):
+    for is_trained, run in groupby(loss_mask):
         end += len(list(run))
         # Decoded from the start: alone, a run can lose its first space or begin inside a character.
         text = tokenizer.decode(tokens[:end].tolist(), clean_up_tokenization_spaces=False)

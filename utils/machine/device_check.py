@@ -17,13 +17,13 @@ from utils.machine.diagnosis import is_library_failure
 from utils.machine.libraries import clean_search_path, wheel_folders
 from utils.machine.probe_process import PATIENCE_SECONDS, PROBE_COMMAND, ProbeProcess
 from utils.machine.ranks import Ranks
-from utils.machine.report import Product, Report
-from utils.machine.routes import NO_LT, Options, Route, find_route, remarks, require_a_gpu_per_rank
+from utils.machine.report import MatmulShape, Report
+from utils.machine.routes import NO_LT, Route, RouteOptions, find_route, remarks, require_a_gpu_per_rank
 from utils.settings import Settings
 
 # Carries the findings over a restart. While it is set there is no second restart.
 RESTART_VARIABLE = "STEP1_SFT_RESTARTED"
-_ANY_PRODUCT = Product(256, 256, 256, bias=True)
+_ANY_MATMUL = MatmulShape(256, 256, 256, bias=True)
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class DeviceCheck:
         self._ranks = ranks
         self._command = command
         self._patience_seconds = patience_seconds
-        self._products: tuple[Product, ...] = ()
+        self._matmuls: tuple[MatmulShape, ...] = ()
         self._device: Device | None = None
         self.child = self._start({}) if expect_gpu else None
 
@@ -96,25 +96,25 @@ class DeviceCheck:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         try:
-            if self.child and not self._products and error and is_library_failure(error):
+            if self.child and not self._matmuls and error and is_library_failure(error):
                 # Foreign libraries broke this process's own import of torch, which a restart may cure.
                 self.result()
         finally:
             if self.child:
                 self.child.close()
 
-    def submit(self, products: Sequence[Product]) -> None:
-        self._products = tuple(dict.fromkeys(products)) or (_ANY_PRODUCT,)
+    def submit(self, matmuls: Sequence[MatmulShape]) -> None:
+        self._matmuls = tuple(dict.fromkeys(matmuls)) or (_ANY_MATMUL,)
         if not self.child and not hardware.gpus_are_hidden(os.environ) and hardware.torch_counts_a_gpu():
             self.child = self._start({})
         if self.child:
-            self.child.submit(self._products, self._dtype)
+            self.child.submit(self._matmuls, self._dtype)
         else:
             self._device = _cpu(self._dtype)
 
     def result(self) -> Device:
         """The device, with a working route in effect. May replace this process with a fresh start of it."""
-        if not self._products:
+        if not self._matmuls:
             self.submit(())
         if self._device is None:
             self._device = self._gpu()
@@ -126,9 +126,9 @@ class DeviceCheck:
     def _gpu(self) -> Device:
         assert self.child is not None
         first = self.child.report(self._patience_seconds)
-        require_a_gpu_per_rank(first, self._ranks.local_count)
+        require_a_gpu_per_rank(first, self._ranks.local_world_size)
         restarted = RESTART_VARIABLE in os.environ
-        options = Options(
+        options = RouteOptions(
             clean_path={} if restarted else clean_search_path(os.environ, wheel_folders()),
             lt_is_on=not NO_LT.items() <= os.environ.items(),
             dtype_is_free=self._dtype_is_free,
@@ -136,7 +136,7 @@ class DeviceCheck:
 
         def probe(route: Route) -> Report:
             self.child = self._start(options.environment(route))
-            self.child.submit(self._products, route.other_dtype or self._dtype)
+            self.child.submit(self._matmuls, route.other_dtype or self._dtype)
             return self.child.report(self._patience_seconds)
 
         verdict = find_route(first, options, probe)
@@ -144,7 +144,7 @@ class DeviceCheck:
         if verdict.route.clean_libraries:
             _restart(changes, report.dtype, verdict.notes)
         os.environ.update(changes)
-        notes = (*self._earlier_notes, *verdict.notes, *remarks(report, self._ranks.local_count))
+        notes = (*self._earlier_notes, *verdict.notes, *remarks(report, self._ranks.local_world_size))
         return Device("cuda", self._ranks.local_rank, report.name, report.dtype, tuple(dict.fromkeys(notes)))
 
 

@@ -208,7 +208,7 @@ def describe_failure(report: Report) -> str:
     doing = {
         "import": "while importing torch",
         "start": "while starting CUDA",
-    }.get(report.stage, f"at the {report.dtype} product {report.product}")
+    }.get(report.stage, f"at the {report.dtype} product {report.matmul}")
     return f"{report.name or 'The GPU'} failed its check {doing}: {headline(report.error)}"
 
 
@@ -251,7 +251,7 @@ def explain_cuda_error(error: BaseException) -> UserError | None:
         if is_library_failure(link) or (not isinstance(link, UserError) and _CUDA_ERROR.search(str(link))):
             version = getattr(sys.modules.get("torch"), "version", None)
             report = Report(
-                stage="products",
+                stage="matmuls",
                 error=f"{link}\n{standing_cuda_error()}",
                 torch_version=getattr(version, "__version__", ""),
                 built_for_cuda=getattr(version, "cuda", None),

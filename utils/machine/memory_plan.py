@@ -2,7 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 from utils.errors import UserError
 from utils.machine.report import GIB
@@ -19,6 +20,7 @@ _LOGITS_PER_CHUNK = {"cuda": 2**28, "cpu": 2**26}
 _CHUNKS_PER_BUDGET = {"cuda": 4, "cpu": 2}  # a GPU holds its logits in fp32
 # What an allocator holds beyond what is in use, as a share of the memory that comes and goes.
 _FRAGMENTATION = {"cuda": 1.05, "cpu": 1.2}
+_STORED_NAMES = {"checkpointed_blocks": "recomputed_blocks"}  # in checkpoints and summary.json
 _USABLE = 0.96
 _LOADED_LATER_BYTES = GIB // 5  # DeepSpeed's modules, and the kernels that training pages in
 
@@ -60,11 +62,24 @@ class Workload:
 @dataclass(frozen=True)
 class MemoryPlan:
     tokens: int  # per micro-batch
-    recomputed_blocks: int
+    checkpointed_blocks: int
     zero_stage: int
     offload: bool
     pinned: bool = False  # whether what is offloaded is page-locked, for faster copies
     prepacked: bool = False  # whether the blocks' frozen matrices are held twice, for speed on a CPU
+
+    def to_json(self) -> dict[str, int]:
+        return {_STORED_NAMES.get(name, name): value for name, value in vars(self).items()}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "MemoryPlan | None":
+        """None if a release with other fields stored it."""
+        names = {_STORED_NAMES.get(field.name, field.name): field.name for field in fields(cls)}
+        return (
+            cls(**{names[key]: value for key, value in stored.items()})
+            if stored.keys() == names.keys()
+            else None
+        )
 
 
 def chunk_tokens(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
@@ -81,7 +96,7 @@ def largest_batch(work: Workload, plan: MemoryPlan) -> int:
 
 def evaluation_tokens(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
     """Evaluation holds about two blocks' activations at most, so it can spend what training keeps."""
-    return min(plan.tokens, largest_batch(work, plan) * max(1, (size.blocks - plan.recomputed_blocks) // 3))
+    return min(plan.tokens, largest_batch(work, plan) * max(1, (size.blocks - plan.checkpointed_blocks) // 3))
 
 
 def _frozen_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
@@ -126,17 +141,19 @@ def _working_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
         per_weight = value + (value + 1) * size.attention_dropout + 4 * size.own_attention
         # A GPU must hold the batch of the longest examples, on which the plan is tried.
         block += size.heads * (work.longest if on_gpu else work.typical) * per_weight
-    kept = (size.blocks - plan.recomputed_blocks) * block + (plan.recomputed_blocks + 4) * size.hidden * value
+    kept = (size.blocks - plan.checkpointed_blocks) * block + (
+        plan.checkpointed_blocks + 4
+    ) * size.hidden * value
     head_gradient = 4 * size.head_parameters * size.head_trains
     logits = chunk_tokens(size, work, plan) * size.vocabulary * (8 + value if on_gpu else value)
     in_loss = logits + value * size.head_parameters * (size.head_trains and value == 2)
     in_block = tokens * (
-        block * (plan.recomputed_blocks == size.blocks) + 2 * (size.inner + size.hidden) * value
+        block * (plan.checkpointed_blocks == size.blocks) + 2 * (size.inner + size.hidden) * value
     )
     adapters = max(0, size.trainable - size.head_parameters * size.head_trains) * (
         size.frozen > size.trainable
     )
-    narrow_copies = 2 * adapters * (size.blocks - plan.recomputed_blocks) // size.blocks * (value == 2)
+    narrow_copies = 2 * adapters * (size.blocks - plan.checkpointed_blocks) // size.blocks * (value == 2)
     peak = max(tokens * kept + narrow_copies + max(in_loss, in_block), head_gradient) + head_gradient
     if plan.zero_stage == 0 and plan.tokens >= work.step_tokens:
         # With one micro-batch a step, the gradients appear only as the activations go.
@@ -166,11 +183,11 @@ def _fit(
     by_hand = settings.max_tokens_per_micro_batch
     enough = by_hand or max(work.longest, min(work.step_tokens, EFFICIENT_TOKENS[work.device]))
     budgets = [by_hand] if by_hand else range(work.longest, max(work.longest, start.tokens) + 1)
-    for recomputed in range(start.recomputed_blocks, size.blocks + 1):
-        plan = replace(start, recomputed_blocks=recomputed)
+    for checkpointed in range(start.checkpointed_blocks, size.blocks + 1):
+        plan = replace(start, checkpointed_blocks=checkpointed)
         if fits(replace(plan, tokens=budgets[-1])):
             return replace(plan, tokens=budgets[-1])
-        if fits(replace(plan, tokens=enough if recomputed < size.blocks else budgets[0])):
+        if fits(replace(plan, tokens=enough if checkpointed < size.blocks else budgets[0])):
             count = bisect_right(budgets, False, key=lambda tokens: not fits(replace(plan, tokens=tokens)))
             return replace(plan, tokens=budgets[count - 1] if count else enough)
     return None
@@ -225,7 +242,7 @@ def make_plan(
             pinned = replace(plan, pinned=plan.offload and work.device == "cuda")
             return pinned if predict(size, work, pinned)[1] <= host_limit else plan
     tokens = settings.max_tokens_per_micro_batch or work.longest
-    least = replace(plan or layout, tokens=tokens, recomputed_blocks=size.blocks)
+    least = replace(plan or layout, tokens=tokens, checkpointed_blocks=size.blocks)
     device, host = predict(size, work, least)
     if plan or work.device == "cpu":
         needed, limit, place = (
@@ -263,6 +280,6 @@ def tighter(plan: MemoryPlan, work: Workload, blocks: int) -> MemoryPlan | None:
     enough = max(work.longest, EFFICIENT_TOKENS[work.device])
     if tokens > enough:
         return replace(plan, tokens=max(enough, tokens * 2 // 3))
-    if plan.recomputed_blocks < blocks:
-        return replace(plan, recomputed_blocks=min(blocks, plan.recomputed_blocks + max(1, blocks // 3)))
+    if plan.checkpointed_blocks < blocks:
+        return replace(plan, checkpointed_blocks=min(blocks, plan.checkpointed_blocks + max(1, blocks // 3)))
     return replace(plan, tokens=max(work.longest, tokens // 2)) if tokens > work.longest else None

@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 
 from utils.machine.libraries import loaded_cublas
-from utils.machine.report import REPORT_MARK, Product
+from utils.machine.report import REPORT_MARK, MatmulShape
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # Shares of a typical value. They allow for partial sums kept in 16 bits and for TF32; a fault is near 1.
@@ -59,11 +59,11 @@ def open_gpu(index: int) -> tuple[torch.device, bool, int]:
     return torch.device("cuda", index), native_bf16, free
 
 
-def fit_rows(product: Product, item_bytes: int, free_bytes: int) -> Product:
+def fit_rows(matmul: MatmulShape, item_bytes: int, free_bytes: int) -> MatmulShape:
     """Fewer rows where the real number would not fit: the memory plan will not use that many either."""
-    spare_items = free_bytes // 2 // item_bytes - 2 * product.inputs * product.outputs
-    rows = spare_items // (2 * (product.inputs + product.outputs)) // FEWEST_ROWS * FEWEST_ROWS
-    return replace(product, rows=min(product.rows, max(rows, FEWEST_ROWS)))
+    spare_items = free_bytes // 2 // item_bytes - 2 * matmul.inputs * matmul.outputs
+    rows = spare_items // (2 * (matmul.inputs + matmul.outputs)) // FEWEST_ROWS * FEWEST_ROWS
+    return replace(matmul, rows=min(matmul.rows, max(rows, FEWEST_ROWS)))
 
 
 def _spread(count: int, device: torch.device) -> torch.Tensor:
@@ -88,18 +88,18 @@ def check_values(
         raise ArithmeticError(f"the {what} is wrong by {error:.0%}")
 
 
-def run_product(product: Product, dtype: torch.dtype, device: torch.device) -> None:
+def run_matmul(matmul: MatmulShape, dtype: torch.dtype, device: torch.device) -> None:
     """One linear layer, forward and backward. Reading the values synchronizes, so errors surface here."""
 
     def random(*shape: int, deviation: float = 1.0) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=device).normal_(0, deviation)
 
-    inputs = random(product.rows, product.inputs).requires_grad_()
-    weight = random(product.outputs, product.inputs, deviation=product.inputs**-0.5).requires_grad_()
-    bias = random(product.outputs) if product.bias else None
+    inputs = random(matmul.rows, matmul.inputs).requires_grad_()
+    weight = random(matmul.outputs, matmul.inputs, deviation=matmul.inputs**-0.5).requires_grad_()
+    bias = random(matmul.outputs) if matmul.bias else None
     output = F.linear(inputs, weight, bias)
     check_values("output", output, inputs, weight.T, bias)
-    upstream = random(product.rows, product.outputs)
+    upstream = random(matmul.rows, matmul.outputs)
     to_inputs, to_weight = torch.autograd.grad(output, (inputs, weight), upstream)
     check_values("input's gradient", to_inputs, upstream, weight)
     check_values("weight's gradient", to_weight, upstream.T, inputs)
@@ -125,12 +125,12 @@ def main() -> None:
         name = request["dtype"]
         if name == "auto":
             name = "bf16" if native_bf16 else "fp16"
-        say(stage="products", dtype=name)
+        say(stage="matmuls", dtype=name)
         torch.manual_seed(0)
-        for shape in request["products"]:
-            product = fit_rows(Product(*shape), DTYPES[name].itemsize, free_bytes)
-            say(product=str(product))
-            run_product(product, DTYPES[name], device)
+        for shape in request["matmuls"]:
+            matmul = fit_rows(MatmulShape(*shape), DTYPES[name].itemsize, free_bytes)
+            say(matmul=str(matmul))
+            run_matmul(matmul, DTYPES[name], device)
         say(stage="passed", libraries=loaded_cublas())
     except Exception as error:
         say(error=str(error).strip() or repr(error), libraries=loaded_cublas())

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import astuple, replace
 from pathlib import Path
 
-from utils.machine.report import REPORT_MARK, Product, Report
+from utils.machine.report import REPORT_MARK, MatmulShape, Report
 
 PROBE_COMMAND = (
     sys.executable,
@@ -66,8 +66,8 @@ class ProbeProcess:
     def pid(self) -> int:
         return self._child.pid
 
-    def submit(self, products: Sequence[Product], dtype: str) -> None:
-        request = {"dtype": dtype, "products": [astuple(product) for product in products]}
+    def submit(self, matmuls: Sequence[MatmulShape], dtype: str) -> None:
+        request = {"dtype": dtype, "matmuls": [astuple(matmul) for matmul in matmuls]}
         with suppress(BrokenPipeError):  # The child has failed already, and its report says how.
             self._requests.write(json.dumps(request).encode() + b"\n")
 

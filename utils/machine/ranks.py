@@ -7,19 +7,22 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Ranks:
     rank: int = 0
-    count: int = 1
+    world_size: int = 1
     local_rank: int = 0
-    local_count: int = 1
+    local_world_size: int = 1
 
     @classmethod
     def from_environment(cls) -> "Ranks":
         # torchrun says LOCAL_WORLD_SIZE and deepspeed LOCAL_SIZE. Without either, assume the fewest possible.
         local_rank = int(os.environ.get("LOCAL_RANK", "0"))
-        local_count = int(
+        local_world_size = int(
             os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or local_rank + 1
         )
         return cls(
-            int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1")), local_rank, local_count
+            int(os.environ.get("RANK", "0")),
+            int(os.environ.get("WORLD_SIZE", "1")),
+            local_rank,
+            local_world_size,
         )
 
     @property

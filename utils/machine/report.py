@@ -9,7 +9,7 @@ GIB = 2**30
 
 
 @dataclass(frozen=True)
-class Product:
+class MatmulShape:
     """A linear layer applied to a batch: [rows, inputs] times [inputs, outputs]."""
 
     rows: int
@@ -26,7 +26,7 @@ class Product:
 class Report:
     """The child sends each fact as soon as it knows it, so a crash leaves the later ones unset."""
 
-    stage: Literal["import", "start", "products", "passed"] = "import"
+    stage: Literal["import", "start", "matmuls", "passed"] = "import"
     error: str = ""
     torch_version: str = ""
     gpu_build: bool | None = None
@@ -41,7 +41,7 @@ class Report:
     free_bytes: int | None = None
     total_bytes: int | None = None
     dtype: str = ""
-    product: str = ""
+    matmul: str = ""
 
     @property
     def passed(self) -> bool:

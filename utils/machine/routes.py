@@ -31,7 +31,7 @@ class Route:
 
 
 @dataclass(frozen=True)
-class Options:
+class RouteOptions:
     """What is left to vary."""
 
     clean_path: Mapping[str, str]  # Empty if the library path is clean already.
@@ -49,12 +49,12 @@ class Verdict:
     notes: tuple[str, ...] = ()
 
 
-def routes_to_try(failed: Report, options: Options) -> list[Route]:
+def routes_to_try(failed: Report, options: RouteOptions) -> list[Route]:
     cause = likeliest_cause(failed, {})
     if cause and cause.certain:
         return []
     clean = [Route(clean_libraries=True)] if options.clean_path else []
-    if failed.stage != "products":
+    if failed.stage != "matmuls":
         return clean
     no_lt = [Route(no_lt=True)] if options.lt_is_on else []
     mixed = bool(clean) and are_mixed(failed.libraries)
@@ -68,13 +68,13 @@ def routes_to_try(failed: Report, options: Options) -> list[Route]:
     return routes
 
 
-def _taking(route: Route, options: Options) -> str:
+def _taking(route: Route, options: RouteOptions) -> str:
     steps = [f"run `{as_command(changes)}`"] if (changes := options.environment(route)) else []
     steps += [f"pass --dtype {route.other_dtype}"] if route.other_dtype else []
     return f"The check passes with {route}, so this run uses that. To start that way, {' and '.join(steps)}."
 
 
-def find_route(first: Report, options: Options, probe: Callable[[Route], Report]) -> Verdict:
+def find_route(first: Report, options: RouteOptions, probe: Callable[[Route], Report]) -> Verdict:
     """The first route on which the probe passes. `first` is the report on the machine as it was found."""
     findings = (mixed_libraries(first),) if are_mixed(first.libraries) else ()
     if first.passed:
@@ -88,7 +88,7 @@ def find_route(first: Report, options: Options, probe: Callable[[Route], Report]
         report = probe(route)
         if report.passed:
             return Verdict(route, report, (describe_failure(first), *findings, _taking(route, options)))
-        if first.stage != "products" and report.stage == "products":
+        if first.stage != "matmuls" and report.stage == "matmuls":
             # The clean path got CUDA started and uncovered a second fault: go on from there.
             rest = find_route(
                 report, replace(options, clean_path={}), lambda r: probe(replace(r, clean_libraries=True))
@@ -97,7 +97,7 @@ def find_route(first: Report, options: Options, probe: Callable[[Route], Report]
             notes = (describe_failure(first), describe_failure(report), _taking(both, options))
             return Verdict(both, rest.report, notes)
         tried.append(str(route))
-    raise explain_failed_probe(first, tried, first.stage == "products" and not options.dtype_is_free)
+    raise explain_failed_probe(first, tried, first.stage == "matmuls" and not options.dtype_is_free)
 
 
 def require_a_gpu_per_rank(report: Report, local_ranks: int) -> None:

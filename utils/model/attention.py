@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import AttentionInterface
 
-from utils.model.attention_by_products import AttentionByProducts, Options, causal_mask
 from utils.model.kernels.gate import agrees, generation, triton_serves
+from utils.model.matmul_attention import AttentionOptions, MatmulAttention, causal_mask
 
 PACKED_ATTENTION = "step1_packed"
 
@@ -21,7 +21,7 @@ class Packing:
     """Where the examples of a row lie. It reaches the attention function as a keyword of the model."""
 
     lengths: tuple[int, ...]
-    boundaries: Tensor
+    cu_seqlens: Tensor
     windows_seen: list[int | None] = field(default_factory=list)  # one per call, for the start-up check
 
 
@@ -33,12 +33,14 @@ def _spread_heads(tensor: Tensor, heads: int) -> Tensor:
     return tensor if tensor.shape[1] == heads else tensor.repeat_interleave(heads // tensor.shape[1], dim=1)
 
 
-def by_products(query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: Options) -> Tensor:
+def by_matmul(
+    query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: AttentionOptions
+) -> Tensor:
     key, value = (_spread_heads(tensor, query.shape[1]) for tensor in (key, value))
-    return AttentionByProducts.apply(query, key, value, packing.lengths, options)
+    return MatmulAttention.apply(query, key, value, packing.lengths, options)
 
 
-def _one_example(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+def _one_example(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
     length = len(query)
     mask = (
         causal_mask(0, length, options.window, query) if options.window and options.window < length else None
@@ -57,16 +59,16 @@ def _one_example(query: Tensor, key: Tensor, value: Tensor, options: Options) ->
 
 
 def example_by_example(
-    query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: Options
+    query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: AttentionOptions
 ) -> Tensor:
     key, value = (_spread_heads(tensor, query.shape[1]) for tensor in (key, value))
     examples = zip(*(tensor.split(packing.lengths) for tensor in (query, key, value)), strict=True)
     return torch.cat([_one_example(q, k, v, options) for q, k, v in examples])
 
 
-def flash(query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: Options) -> Tensor:
+def flash(query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: AttentionOptions) -> Tensor:
     """The operator behind torch's `varlen_attn`, which does not pass on its dropout."""
-    longest, starts = max(packing.lengths), packing.boundaries
+    longest, starts = max(packing.lengths), packing.cu_seqlens
     window = (
         {} if options.window is None else {"window_size_left": options.window - 1, "window_size_right": 0}
     )
@@ -86,9 +88,11 @@ def flash(query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: 
     )[0]
 
 
-def memory_efficient(query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: Options) -> Tensor:
+def memory_efficient(
+    query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: AttentionOptions
+) -> Tensor:
     """Serves fp32, and cards older than Flash attention needs."""
-    longest, starts = max(packing.lengths), packing.boundaries
+    longest, starts = max(packing.lengths), packing.cu_seqlens
     key, value = (_spread_heads(tensor, query.shape[1]) for tensor in (key, value))
     causal_from_top_left = 1
     return torch.ops.aten._efficient_attention_forward(
@@ -97,11 +101,13 @@ def memory_efficient(query: Tensor, key: Tensor, value: Tensor, packing: Packing
     )[0][0]  # fmt: skip
 
 
-def short_tiles(query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: Options) -> Tensor:
+def short_tiles(
+    query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: AttentionOptions
+) -> Tensor:
     """Our own kernel. Flash attention's tiles of 128 by 128 are mostly empty on short examples."""
     from utils.model.kernels.attention import Attention
 
-    return Attention.apply(query, key, value, packing.boundaries, max(packing.lengths), options.scale)
+    return Attention.apply(query, key, value, packing.cu_seqlens, max(packing.lengths), options.scale)
 
 
 @cache
@@ -113,7 +119,7 @@ def kernel_is_right(
     device: torch.device,
 ) -> bool:
     packing = Packing((37, 1, 138), torch.tensor([0, 37, 38, 176], dtype=torch.int32, device=device))
-    options = Options(scale=shapes[0][-1] ** -0.5, window=16 if windowed else None)
+    options = AttentionOptions(scale=shapes[0][-1] ** -0.5, window=16 if windowed else None)
     fast, plain = (
         partial(function, packing=packing, options=options) for function in (kernel, example_by_example)
     )
@@ -122,9 +128,9 @@ def kernel_is_right(
     )
 
 
-def choose_kernel(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Kernel:
+def choose_kernel(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Kernel:
     if options.softcap or (query.is_cpu and (query.dtype != torch.float32 or options.dropout)):
-        return by_products
+        return by_matmul
     if query.is_cuda:
         is_plain, narrow = not options.dropout and options.window is None, query.dtype != torch.float32
         # Ours is tuned for Hopper, and has been measured on nothing else.
@@ -167,7 +173,9 @@ def packed_attention(
         raise NotImplementedError(f"its attention also takes {', '.join(unknown) or 'a mask'}")
     packing.windows_seen.append(sliding_window)
     window = sliding_window if sliding_window and sliding_window < max(packing.lengths) else None
-    options = Options(query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, window, softcap)
+    options = AttentionOptions(
+        query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, window, softcap
+    )
     # Rotary tables may have promoted the queries and keys to fp32.
     query, key, value = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
     with torch.autocast(query.device.type, enabled=False):

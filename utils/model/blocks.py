@@ -30,7 +30,7 @@ class BlockRunner:
     """Takes over each block's `forward`. Its settings may change between any two micro-batches."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.recomputed = 0  # how many blocks, from the first, keep only their inputs
+        self.checkpointed = 0  # how many blocks, from the first, keep only their inputs
         self.compiled = False
         blocks = find_blocks(model)[1]
         self.count = len(blocks)
@@ -48,7 +48,7 @@ class BlockRunner:
             # The blocks share one compilation. A first block whose input is frozen would need its own.
             if self.compiled and arguments and arguments[0].requires_grad:
                 forward = compiled = compiled or _compile(plain)
-            if index < self.recomputed:
+            if index < self.checkpointed:
                 return checkpoint(forward, *arguments, use_reentrant=False, **keywords)
             return forward(*arguments, **keywords)
 

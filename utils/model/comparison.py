@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from utils.data.batching.packing import MicroBatch, collate
 from utils.data.examples import Examples
-from utils.data.packing import MicroBatch, collate
 from utils.errors import first_line
 from utils.model.objective import Objective
 
@@ -65,7 +65,7 @@ def _head_fault(objective: Objective, run: Run, batch: MicroBatch) -> str | None
     objective.chunked = True
     with _recording(objective.head) as calls:
         loss = run(batch)
-    hidden, expected = calls[0][0][0], own_hidden.flatten(0, 1)[batch.scored.to(own_hidden.device)]
+    hidden, expected = calls[0][0][0], own_hidden.flatten(0, 1)[batch.label_positions.to(own_hidden.device)]
     if hidden.shape != expected.shape or relative_error(hidden, expected) > rounding:
         return "it changes its decoder's output before the head"
     # Against at least 1 a token, since rounding the model's own logits matters even where the loss is tiny.
@@ -82,7 +82,7 @@ def _packing_fault(objective: Objective, run: Run, probe: Examples, longest: int
         with _recording(head) as calls:
             run(batch)
         states = calls[0][0][0]
-        return states if objective.chunked else states.flatten(0, 1)[batch.scored.to(states.device)]
+        return states if objective.chunked else states.flatten(0, 1)[batch.label_positions.to(states.device)]
 
     expected = hidden([0, 2])
     try:

@@ -15,8 +15,8 @@ from transformers import (
 )
 
 from utils.errors import UserError
-from utils.machine import model_folder
-from utils.machine.hub import require_hub_file
+from utils.hub import require_hub_file
+from utils.model import model_folder
 from utils.model.load_failures import explain_loading, needs_remote_code
 from utils.settings import Settings
 

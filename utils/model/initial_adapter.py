@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from utils.adapter_config import read_adapter_config
 from utils.errors import UserError
+from utils.settings.adapter_config import read_adapter_config
 
 PEFT_PREFIX = "base_model.model."
 WEIGHTS_NAME = "adapter_model.safetensors"

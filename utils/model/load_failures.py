@@ -12,8 +12,8 @@ from huggingface_hub import errors as hub_errors
 from safetensors import SafetensorError
 
 from utils.errors import UserError, error_chain
-from utils.machine import model_folder
-from utils.machine.hub import explain_hub_error, hub_failure, without_credentials
+from utils.hub import explain_hub_error, hub_failure, without_credentials
+from utils.model import model_folder
 
 _DAMAGED_WEIGHTS = re.compile(r"PytorchStreamReader|unexpected EOF|Unable to load weights from")
 

@@ -12,8 +12,8 @@ from huggingface_hub.utils import enable_progress_bars
 from torch import nn
 from transformers import AutoModelForCausalLM
 
+from utils.cpu.heap import drop_file_pages
 from utils.errors import UserError
-from utils.machine.allocator import drop_file_pages
 from utils.model.load_failures import explain_loading
 from utils.model.quantized import layers_to_pack, pack
 from utils.settings import Settings
@@ -21,7 +21,7 @@ from utils.settings import Settings
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
-def outline_model(config: Any, settings: Settings) -> Any:
+def build_meta_model(config: Any, settings: Settings) -> Any:
     """The model's modules and shapes, with no storage behind them."""
     if getattr(config, "quantization_config", None):
         raise UserError(
@@ -61,7 +61,7 @@ def open_model(config: Any, settings: Settings) -> Any:
 
 
 @torch.no_grad()
-def make_room_for_token(model: Any, token_id: int) -> None:
+def grow_embeddings(model: Any, token_id: int) -> None:
     """New rows start at the mean of the old ones, which hardly changes the model's predictions."""
     rows = len(model.get_input_embeddings().weight)
     if token_id >= rows:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lora import compute_dtype, has_wide_output, operand, product, wide_product
-from utils.machine.allocator import recycled_empty
+from lora import compute_dtype, matmul, matmul_as, operand, supports_fp32_output
+from utils.cpu.heap import recycled_empty
 from utils.model.kernels.gate import agrees, triton_serves
 
 _VOCABULARY_MULTIPLE = 8  # tensor cores need rows of logits that are aligned
@@ -85,10 +85,10 @@ def _narrow_copy(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, may_shift: bool) -> Tensor:
-    if has_wide_output(hidden):
-        logits = wide_product(hidden, weight.T, torch.float32)
+    if supports_fp32_output(hidden):
+        logits = matmul_as(hidden, weight.T, torch.float32)
     elif hidden.dtype == torch.float32 or not may_shift:
-        logits = product(hidden, weight.T)
+        logits = matmul(hidden, weight.T)
     else:
         # This product is rounded to 16 bits, which moves GPT-2's logits, near -100, by up to 0.25.
         # Softmax ignores a shift, so centre each row before that rounding.
@@ -101,12 +101,12 @@ def _add_product(total: Tensor, gradient: Tensor, hidden: Tensor) -> None:
     """total += gradient.T @ hidden, with no temporary as large as the head."""
     if total.is_cuda and total.dtype == hidden.dtype:
         total.addmm_(gradient.T, hidden)
-    elif has_wide_output(hidden):
+    elif supports_fp32_output(hidden):
         torch.addmm(total, gradient.T, hidden, out_dtype=total.dtype, out=total)
     else:
         parts = zip(total.split(_CPU_GRADIENT_ROWS), gradient.split(_CPU_GRADIENT_ROWS, dim=1), strict=True)
         for rows, columns in parts:
-            rows += product(columns.T, hidden)
+            rows += matmul(columns.T, hidden)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -152,7 +152,7 @@ class _ChunkedLoss(torch.autograd.Function):
                 )
             del logits
             if d_hidden is not None:
-                d_hidden[start : start + size] = product(gradient, matrix)
+                d_hidden[start : start + size] = matmul(gradient, matrix)
             if d_weight is not None:
                 _add_product(d_weight, gradient, rows)
             if d_bias is not None:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lora import is_partitioned
-from utils.data.packing import MicroBatch
+from utils.data.batching.packing import MicroBatch
 from utils.model.attention import PACKED_ATTENTION, Packing
 from utils.model.blocks import BlockRunner
 from utils.model.loss import ChunkedHead, LogitTransform
@@ -51,7 +51,7 @@ class Objective(nn.Module):
         # Padding is on the right, where a causal model cannot see it, so no mask is needed.
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         if self.packed:
-            self.last_packing = Packing(batch.lengths, batch.boundaries)
+            self.last_packing = Packing(batch.lengths, batch.cu_seqlens)
             inputs |= {"position_ids": batch.position_ids, "packing": self.last_packing}
         return inputs
 
@@ -62,6 +62,10 @@ class Objective(nn.Module):
                 # An alias that is made first has its gradient handed over last.
                 weight = torch.ops.aten.alias(self.head.weight) if self._sparse_embeddings else None
                 hidden = self.model.base_model(**self._inputs(batch))[0]
-                return self.head(hidden.flatten(0, 1).index_select(0, batch.scored), batch.labels, weight)
-            logits = self.model(**self._inputs(batch)).logits.flatten(0, 1).index_select(0, batch.scored)
+                return self.head(
+                    hidden.flatten(0, 1).index_select(0, batch.label_positions), batch.labels, weight
+                )
+            logits = (
+                self.model(**self._inputs(batch)).logits.flatten(0, 1).index_select(0, batch.label_positions)
+            )
             return F.cross_entropy(logits.float(), batch.labels, reduction="sum")

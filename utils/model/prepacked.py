@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lora import LinearLayer_LoRA, is_linear, product
-from utils.machine.allocator import drop_file_pages
+from lora import LinearLayer_LoRA, is_linear, matmul
+from utils.cpu.heap import drop_file_pages
 from utils.model.blocks import find_blocks
 from utils.model.kernels.gate import agrees
 
@@ -30,7 +30,7 @@ def prepacking_serves(dtype: torch.dtype) -> bool:
 
     def fast(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
         x, packed = x.detach(), _prepack(weight.detach())
-        return product(x, packed, product(x, packed, bias.detach())), packed.to_dense()
+        return matmul(x, packed, matmul(x, packed, bias.detach())), packed.to_dense()
 
     def plain(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
         return 2 * x @ weight.T + bias, weight

@@ -72,16 +72,16 @@ class _PackedProduct(torch.autograd.Function):
         # Not saved as tensors, since ZeRO-3 empties and refills them between the passes.
         ctx.weight, ctx.inputs = (packed, scales), x.shape[1]
         ctx.start_is_bias = start is not None and start.dim() == 1
-        product = _product_op if torch.compiler.is_compiling() else _product
-        return product(x, start, packed, scales, outputs, False)
+        matmul = _product_op if torch.compiler.is_compiling() else _product
+        return matmul(x, start, packed, scales, outputs, False)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         d_x = d_start = None
         if ctx.needs_input_grad[0]:
-            product = _product_op if torch.compiler.is_compiling() else _product
+            matmul = _product_op if torch.compiler.is_compiling() else _product
             packed, scales = ctx.weight
-            d_x = product(operand(grad, grad.dtype), None, packed, scales, ctx.inputs, True)
+            d_x = matmul(operand(grad, grad.dtype), None, packed, scales, ctx.inputs, True)
         if ctx.needs_input_grad[1]:
             d_start = grad.sum(0) if ctx.start_is_bias else grad
         return d_x, d_start, None, None, None

@@ -6,7 +6,7 @@ from torch import nn
 
 from lora import is_conv1d, is_linear, lora_layers
 from utils.machine.memory_plan import ModelSize
-from utils.machine.report import Product
+from utils.machine.report import MatmulShape
 from utils.model.blocks import find_blocks
 from utils.model.prepacked import weights_to_prepack
 from utils.model.quantized import layers_to_pack
@@ -24,18 +24,18 @@ def _matrices(module: nn.Module) -> list[tuple[int, int, Any]]:
     ]
 
 
-def products_of(model: nn.Module, rank: int) -> tuple[Product, ...]:
-    products = []
+def matmul_shapes(model: nn.Module, rank: int) -> tuple[MatmulShape, ...]:
+    matmuls = []
     for inputs, outputs, layer in _matrices(model):
         # A head only ever sees a chunk of the rows.
         rows = min(_PROBE_ROWS, max(256, 2**25 // outputs // 256 * 256))
-        products.append(Product(rows, inputs, outputs, layer.bias is not None))
+        matmuls.append(MatmulShape(rows, inputs, outputs, layer.bias is not None))
         if hasattr(layer, "lora_scaling"):
-            products += [
-                Product(rows, inputs, rank, False),
-                Product(rows, rank, outputs, layer.bias is not None),
+            matmuls += [
+                MatmulShape(rows, inputs, rank, False),
+                MatmulShape(rows, rank, outputs, layer.bias is not None),
             ]
-    return tuple(dict.fromkeys(products))
+    return tuple(dict.fromkeys(matmuls))
 
 
 def measure(model: Any, rank: int) -> ModelSize:

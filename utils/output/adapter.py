@@ -9,10 +9,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from lora import full_shape, gathered, is_linear, lora_layers
-from utils.adapter_config import CONFIG_NAME
 from utils.model.initial_adapter import ON_4BIT, PEFT_PREFIX, WEIGHTS_NAME
 from utils.model.quantized import layers_to_pack
 from utils.output.merged import final_value
+from utils.settings.adapter_config import CONFIG_NAME
 
 
 @torch.no_grad()

@@ -9,11 +9,11 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from utils.data.prompt_form import FORMS
+from utils.data.tokenizing.prompt_form import FORMS
 from utils.printable import printable
+from utils.prompts.flags import PromptEvalFlags
 from utils.prompts.generation import Answer, answer_all
-from utils.prompts.options import Options
-from utils.prompts.respondent import encode_prompt, find_respondent
+from utils.prompts.generator import encode_prompt, find_generator
 
 _TITLES = ("Baseline", "Fine-tuned")
 _CUT = " [...]"
@@ -26,20 +26,20 @@ class Side:
     answers: list[list[Answer]]  # for each prompt
 
 
-def compare(prompts: Sequence[str], options: Options) -> list[Side]:
+def compare(prompts: Sequence[str], options: PromptEvalFlags) -> list[Side]:
     names = (options.model_name_or_path_baseline, options.model_name_or_path_finetune)
-    respondents = [find_respondent(name, options) for name in names]
+    generators = [find_generator(name, options) for name in names]
     # A model that knows no form sees the text that the other was trained on, or else Human/Assistant.
-    known = [r.form for r in respondents if r.form and r.form != FORMS["chat"]]
-    forms = [respondent.form or (*known, FORMS["human"])[0] for respondent in respondents]
+    known = [r.form for r in generators if r.form and r.form != FORMS["chat"]]
+    forms = [generator.form or (*known, FORMS["human"])[0] for generator in generators]
     # Every prompt is checked against both before either model is loaded.
     asked = [
         (r, form, [encode_prompt(p, r, form) for p in prompts])
-        for r, form in zip(respondents, forms, strict=True)
+        for r, form in zip(generators, forms, strict=True)
     ]
     sides = []
-    for respondent, form, encoded in asked:
-        sides.append(Side(respondent.name, form, answer_all(respondent, encoded, options)))
+    for generator, form, encoded in asked:
+        sides.append(Side(generator.name, form, answer_all(generator, encoded, options)))
         gc.collect()  # layers with a replaced `forward` refer to themselves
     return sides
 

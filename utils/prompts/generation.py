@@ -9,14 +9,14 @@ import torch
 from tqdm import tqdm
 from transformers import GenerationConfig
 
-from utils.data.prompt_form import recall_form
-from utils.data.tokenizer import end_token_id
+from utils.data.tokenizing.prompt_form import recall_form
+from utils.data.tokenizing.tokenizer import end_token_id
 from utils.errors import UserError
 from utils.model.configuration import position_limit
-from utils.model.loading import DTYPES, check_token_ids, make_room_for_token, open_model, place
+from utils.model.loading import DTYPES, check_token_ids, grow_embeddings, open_model, place
 from utils.model.trainable import choose_trainable
-from utils.prompts.options import Options
-from utils.prompts.respondent import Respondent
+from utils.prompts.flags import PromptEvalFlags
+from utils.prompts.generator import TextGenerator
 
 _BATCH_TOKENS = 4096  # about 2 GiB of keys and values for a 7b model
 
@@ -27,14 +27,14 @@ class Answer:
     ended: bool  # by a stop token, and not by the limit
 
 
-def _load(respondent: Respondent, dtype_name: str, device: torch.device) -> Any:
-    model = open_model(respondent.config, respondent.settings)
+def _load(generator: TextGenerator, dtype_name: str, device: torch.device) -> Any:
+    model = open_model(generator.config, generator.settings)
     slow = model.dtype == torch.float16 and device.type == "cpu"
     dtype = DTYPES.get(dtype_name, torch.float32 if slow else model.dtype)
-    if respondent.settings.init_adapter:
-        make_room_for_token(model, max(recall_form(respondent.tokenizer)[1], default=0))
-        choose_trainable(model, respondent.settings, eot_token_id=None)
-    elif getattr(respondent.config, "quantization_config", None):
+    if generator.settings.init_adapter:
+        grow_embeddings(model, max(recall_form(generator.tokenizer)[1], default=0))
+        choose_trainable(model, generator.settings, eot_token_id=None)
+    elif getattr(generator.config, "quantization_config", None):
         return model.eval()  # transformers has placed it, and its tensors take no other dtype
     else:
         model.requires_grad_(False)
@@ -42,14 +42,16 @@ def _load(respondent: Respondent, dtype_name: str, device: torch.device) -> Any:
     return model.eval()
 
 
-def _stop_tokens(model: Any, respondent: Respondent) -> list[int]:
-    tokenizer, own = respondent.tokenizer, model.generation_config.eos_token_id
-    stops = [*recall_form(tokenizer)[1], end_token_id(tokenizer, respondent.settings), tokenizer.eos_token_id]
+def _stop_tokens(model: Any, generator: TextGenerator) -> list[int]:
+    tokenizer, own = generator.tokenizer, model.generation_config.eos_token_id
+    stops = [*recall_form(tokenizer)[1], end_token_id(tokenizer, generator.settings), tokenizer.eos_token_id]
     stops += own if isinstance(own, list) else [own]
     return [token for token in dict.fromkeys(stops) if token is not None]
 
 
-def _batches(prompts: list[list[int]], options: Options, limit: int, may_pad: bool) -> Iterator[list[int]]:
+def _batches(
+    prompts: list[list[int]], options: PromptEvalFlags, limit: int, may_pad: bool
+) -> Iterator[list[int]]:
     """Indices of prompts of like length. A token costs a pass over the weights, however many share it."""
     batch: list[int] = []
     for index in sorted(range(len(prompts)), key=lambda index: len(prompts[index])):
@@ -75,14 +77,16 @@ def _answers(model: Any, tokenizer: Any, prompts: list[list[int]], most_tokens: 
     return answers
 
 
-def answer_all(respondent: Respondent, prompts: list[list[int]], options: Options) -> list[list[Answer]]:
+def answer_all(
+    generator: TextGenerator, prompts: list[list[int]], options: PromptEvalFlags
+) -> list[list[Answer]]:
     """The model is freed on return, so that only one is ever in memory."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    limit, each = position_limit(respondent.config) or sys.maxsize, options.num_return_sequences
+    limit, each = position_limit(generator.config) or sys.maxsize, options.num_return_sequences
     try:
-        model = _load(respondent, options.dtype, device)
+        model = _load(generator, options.dtype, device)
         check_token_ids(model, max(map(max, prompts)))
-        stops = _stop_tokens(model, respondent)
+        stops = _stop_tokens(model, generator)
         # In place of the model's own, whose sampling or penalties would make the two models hard to compare.
         model.generation_config = GenerationConfig(
             eos_token_id=stops,
@@ -99,11 +103,11 @@ def answer_all(respondent: Respondent, prompts: list[list[int]], options: Option
             torch.manual_seed(options.seed)
             asked = [prompts[index] for index in batch]
             room = min(limit - max(map(len, asked)), options.max_new_tokens)
-            for number, answer in enumerate(_answers(model, respondent.tokenizer, asked, room)):
+            for number, answer in enumerate(_answers(model, generator.tokenizer, asked, room)):
                 answers[batch[number // each]].append(answer)
     except torch.OutOfMemoryError as error:
         raise UserError(
-            f"{respondent.name} does not fit in the GPU's memory.",
+            f"{generator.name} does not fit in the GPU's memory.",
             "Give --dtype bf16 or fewer beams, or set CUDA_VISIBLE_DEVICES= to use the CPU.",
         ) from error
     return answers

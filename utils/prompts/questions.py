@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from utils.data.files import read_rows
-from utils.data.records import optional_text
-from utils.data.shapes import PROMPTS
+from utils.data.parsing.shapes import PROMPTS
+from utils.data.reading.files import read_rows
+from utils.data.reading.records import optional_text
 from utils.errors import UserError
 
 BUILT_IN = {

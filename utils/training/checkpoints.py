@@ -11,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -28,7 +28,7 @@ from utils.output import folder
 from utils.output.checkpoint_format import find_damage, open_tensors, read_state, write_checkpoint
 from utils.output.folder import free_bytes
 from utils.settings import Settings
-from utils.training.distributed import Team
+from utils.training.distributed import Communicator
 from utils.training.resume_rules import describe_layout, describe_model, describe_run, differences
 
 log = logging.getLogger(__name__)
@@ -44,16 +44,16 @@ class Resumed:
     source_rank: int
 
 
-def _is_keeper(output: Path, team: Team) -> bool:
+def _is_keeper(output: Path, comm: Communicator) -> bool:
     """The first rank of each node leaves a mark, and is a keeper if it sees no mark of an earlier node."""
-    ranks = team.ranks
-    run = team.share(secrets.token_hex(8), 0)
+    ranks = comm.ranks
+    run = comm.broadcast_object(secrets.token_hex(8), 0)
     marks = [output / f".node-{run}-{rank}" for rank in range(ranks.rank + 1)]
     if ranks.local_rank == 0:
         marks[-1].touch()
-    team.wait()
+    comm.barrier()
     keeper = ranks.local_rank == 0 and not any(mark.exists() for mark in marks[:-1])
-    team.wait()
+    comm.barrier()
     marks[-1].unlink(missing_ok=True)
     return keeper
 
@@ -62,18 +62,18 @@ class Checkpoints:
     """Every rank calls every method. Entering claims the output folder and looks for a run to resume."""
 
     def __init__(
-        self, settings: Settings, data: PreparedData, trainable: int, result_bytes: int, team: Team
+        self, settings: Settings, data: PreparedData, trainable: int, result_bytes: int, comm: Communicator
     ) -> None:
-        self.settings, self.data, self.team = settings, data, team
+        self.settings, self.data, self.comm = settings, data, comm
         self.output = settings.output_dir
-        self.layout = describe_layout(settings, team.ranks.count, team.device.type)
+        self.layout = describe_layout(settings, comm.ranks.world_size, comm.device.type)
         self.resumed: Resumed | None = None
         self.saved_step = 0
         self.seconds = 0.0
         self._bytes = 12 * trainable  # each weight and its two moments, in fp32
         self._result_bytes = result_bytes
-        self._several_nodes = team.any(team.ranks.rank != team.ranks.local_rank)
-        self._keeps = team.ranks.local_rank == 0
+        self._several_nodes = comm.all_reduce_any(comm.ranks.rank != comm.ranks.local_rank)
+        self._keeps = comm.ranks.local_rank == 0
         self._model: dict[str, Any] = {}
         self._damaged: list[Path] = []
         self._lock = ExitStack()
@@ -83,7 +83,7 @@ class Checkpoints:
             if not self.settings.check:
                 self.output.mkdir(parents=True, exist_ok=True)
                 if self._several_nodes:
-                    self._keeps = _is_keeper(self.output, self.team)
+                    self._keeps = _is_keeper(self.output, self.comm)
                 if self._keeps:
                     lock.enter_context(folder.claimed(self.output, self.settings.overwrite_output_dir))
             self._require_same_on_all_nodes()
@@ -98,12 +98,12 @@ class Checkpoints:
     @cached_property
     def _run(self) -> dict[str, Any]:
         """Only when needed, since it reads all the data."""
-        return describe_run(self.settings, self.data, self.team.ranks.count)
+        return describe_run(self.settings, self.data, self.comm.ranks.world_size)
 
     def _require_same_on_all_nodes(self) -> None:
         if not self._several_nodes:
             return
-        first, *others = self.team.gather(self._run | self._model)
+        first, *others = self.comm.all_gather_object(self._run | self._model)
         for rank, other in enumerate(others, start=1):
             if changes := differences(first, other):
                 problem = "\n".join([f"Rank 0 and rank {rank} are not given the same run:", *changes])
@@ -130,17 +130,17 @@ class Checkpoints:
         return 0
 
     def _find(self) -> None:
-        team, mine = self.team, self._newest_intact()
-        step, any_damaged = team.most_of_each([mine, bool(self._damaged)])
+        comm, mine = self.comm, self._newest_intact()
+        step, any_damaged = comm.all_reduce_max_each([mine, bool(self._damaged)])
         if not step:
             if any_damaged:
                 raise UserError(
                     f"Every checkpoint in {self.output} is damaged.", f"Restore one from a copy, {_AFRESH}"
                 )
             return
-        source = team.least(team.ranks.rank if mine == step else team.ranks.count)
-        state = read_state(folder.checkpoint_path(self.output, step)) if team.ranks.rank == source else None
-        self.resumed, self.saved_step = Resumed(step, team.share(state, source), source), step
+        source = comm.all_reduce_min(comm.ranks.rank if mine == step else comm.ranks.world_size)
+        state = read_state(folder.checkpoint_path(self.output, step)) if comm.ranks.rank == source else None
+        self.resumed, self.saved_step = Resumed(step, comm.broadcast_object(state, source), source), step
         self._require_unchanged(self._run)
         log.info("Resuming after step %d, from %s", step, folder.checkpoint_path(self.output, step))
 
@@ -149,8 +149,7 @@ class Checkpoints:
         """Other micro-batches would draw other dropout masks, and round differently."""
         if self.resumed is None or self.resumed.state["layout"] != self.layout:
             return None
-        plan = self.resumed.state["memory_plan"]
-        return MemoryPlan(**plan) if plan.keys() == {field.name for field in fields(MemoryPlan)} else None
+        return MemoryPlan.from_json(self.resumed.state["memory_plan"])
 
     def check_model(self, model: nn.Module) -> None:
         self._model = describe_model(model)
@@ -174,18 +173,18 @@ class Checkpoints:
     def reading(self) -> Iterator[Callable[[str, nn.Parameter], Tensor]]:
         """A function from a tensor's name, and the parameter whose shape it has, to the whole tensor."""
         assert self.resumed
-        team, source = self.team, self.resumed.source_rank
+        comm, source = self.comm, self.resumed.source_rank
         path = folder.checkpoint_path(self.output, self.resumed.step)
-        with open_tensors(path) if team.ranks.rank == source else nullcontext() as files:
+        with open_tensors(path) if comm.ranks.rank == source else nullcontext() as files:
 
             def read(name: str, parameter: nn.Parameter) -> Tensor:
-                whole = torch.empty(full_shape(parameter), dtype=torch.float32, device=team.device)
+                whole = torch.empty(full_shape(parameter), dtype=torch.float32, device=comm.device)
                 if files is not None:
                     if name not in files or tuple(files[name].get_slice(name).get_shape()) != whole.shape:
                         problem = f"{path} has no {name} of shape {tuple(whole.shape)}."
                         raise UserError(problem, f"Resume with the versions that wrote it, {_AFRESH}")
                     whole.copy_(files[name].get_tensor(name))
-                return team.broadcast(whole, source)
+                return comm.broadcast(whole, source)
 
             yield read
 
@@ -212,7 +211,7 @@ class Checkpoints:
             except (OSError, SafetensorError) as error:
                 log.warning("WARNING: the checkpoint of step %d could not be saved: %s", step, error)
         deque(tensors, maxlen=0)  # under ZeRO each tensor is a collective, in which all ranks take part
-        if self.team.any(written):
+        if self.comm.all_reduce_any(written):
             self.saved_step = step
             log.info("Saved the checkpoint %s", path)
         self.seconds += time.perf_counter() - started
@@ -224,6 +223,6 @@ class Checkpoints:
 
     def finish(self) -> None:
         """Once the model is saved. Checkpoints that were asked for by --save_steps stay."""
-        self.team.wait()
+        self.comm.barrier()
         if self._keeps:
             folder.mark_finished(self.output, keep_checkpoints=self.settings.save_steps is not None)

@@ -18,61 +18,61 @@ _PATIENCE = timedelta(hours=1)
 
 
 @dataclass(frozen=True)
-class Team:
+class Communicator:
     ranks: Ranks
     device: torch.device
 
-    def sum(self, tensor: Tensor) -> Tensor:
-        if self.ranks.count > 1:
+    def all_reduce_sum(self, tensor: Tensor) -> Tensor:
+        if self.ranks.world_size > 1:
             dist.all_reduce(tensor)
         return tensor
 
-    def most_of_each(self, values: Sequence[int]) -> list[int]:
-        if self.ranks.count == 1:
+    def all_reduce_max_each(self, values: Sequence[int]) -> list[int]:
+        if self.ranks.world_size == 1:
             return list(values)
         tensor = torch.tensor([int(value) for value in values], dtype=torch.int64, device=self.device)
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
 
-    def most(self, value: int) -> int:
-        return self.most_of_each([value])[0]
+    def all_reduce_max(self, value: int) -> int:
+        return self.all_reduce_max_each([value])[0]
 
-    def least(self, value: int) -> int:
-        return -self.most(-value)
+    def all_reduce_min(self, value: int) -> int:
+        return -self.all_reduce_max(-value)
 
-    def any(self, value: bool) -> bool:
-        return bool(self.most(int(value)))
+    def all_reduce_any(self, value: bool) -> bool:
+        return bool(self.all_reduce_max(int(value)))
 
-    def wait(self) -> None:
-        self.most(0)
+    def barrier(self) -> None:
+        self.all_reduce_max(0)
 
     def broadcast(self, tensor: Tensor, source: int) -> Tensor:
-        if self.ranks.count > 1:
+        if self.ranks.world_size > 1:
             dist.broadcast(tensor, source)
         return tensor
 
-    def share(self, value: Any, source: int) -> Any:
+    def broadcast_object(self, value: Any, source: int) -> Any:
         box = [value]
-        if self.ranks.count > 1:
+        if self.ranks.world_size > 1:
             dist.broadcast_object_list(box, source)
         return box[0]
 
-    def gather(self, value: Any) -> list[Any]:
-        values = [value] * self.ranks.count
-        if self.ranks.count > 1:
+    def all_gather_object(self, value: Any) -> list[Any]:
+        values = [value] * self.ranks.world_size
+        if self.ranks.world_size > 1:
             dist.all_gather_object(values, value)
         return values
 
 
 @contextmanager
-def join_team(ranks: Ranks, device: torch.device) -> Iterator[Team]:
+def init_distributed(ranks: Ranks, device: torch.device) -> Iterator[Communicator]:
     """Started here, because DeepSpeed would look for MPI when no launcher is in use."""
     os.environ.setdefault("LOCAL_RANK", "0")
     os.environ["DS_ACCELERATOR"] = device.type
     if device.type == "cuda":
         torch.cuda.set_device(device)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    if ranks.count == 1:
+    if ranks.world_size == 1:
         # No port, so two runs on one machine cannot collide.
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     else:
@@ -81,6 +81,6 @@ def join_team(ranks: Ranks, device: torch.device) -> Iterator[Team]:
         dist.init_process_group(
             backend, timeout=_PATIENCE, device_id=device if device.type == "cuda" else None
         )
-    yield Team(ranks, device)
+    yield Communicator(ranks, device)
     # Not after a failure: that would wait for ranks that are waiting for this one.
     dist.destroy_process_group()

@@ -90,7 +90,7 @@ def stop_engine(engine: Any, optimizer: torch.optim.AdamW) -> None:
     optimizer.state.clear()
 
 
-def whole_weight(engine: Any, parameter: nn.Parameter) -> Tensor:
+def full_fp32_param(engine: Any, parameter: nn.Parameter) -> Tensor:
     """Under ZeRO every rank must call this, as it must `whole_moment`."""
     if engine.zero_optimization_stage() == 0:
         return parameter
@@ -99,13 +99,15 @@ def whole_weight(engine: Any, parameter: nn.Parameter) -> Tensor:
     return safe_get_full_fp32_param(parameter)
 
 
-def link_moments(engine: Any) -> None:
+def link_optimizer_state(engine: Any) -> None:
     """Needed before moments are read or set. By themselves, stages 1 and 2 link only the first group's."""
     if engine.zero_optimization_stage() in (1, 2):
         engine.optimizer._relink_hp_params_optimizer_state()
 
 
-def whole_moment(engine: Any, optimizer: torch.optim.Optimizer, parameter: nn.Parameter, name: str) -> Tensor:
+def full_optimizer_state(
+    engine: Any, optimizer: torch.optim.Optimizer, parameter: nn.Parameter, name: str
+) -> Tensor:
     if engine.zero_optimization_stage() == 0:
         return optimizer.state[parameter][name]
     from deepspeed.utils import safe_get_full_optimizer_state
@@ -124,7 +126,9 @@ def count_updates(
     return [int(counts.get(id(parameter), 0)) for parameter in parameters]
 
 
-def make_moments(engine: Any, optimizer: torch.optim.Optimizer, updates: dict[nn.Parameter, int]) -> None:
+def init_optimizer_state(
+    engine: Any, optimizer: torch.optim.Optimizer, updates: dict[nn.Parameter, int]
+) -> None:
     """Adam makes its state only in its first step, which is too late for filling it in."""
     stage = engine.zero_optimization_stage()
     if stage == 3:
@@ -134,10 +138,10 @@ def make_moments(engine: Any, optimizer: torch.optim.Optimizer, updates: dict[nn
     for tensor, count in updates.items():
         optimizer.state[tensor] = {name: torch.zeros_like(tensor) for name in MOMENTS}
         optimizer.state[tensor]["step"] = torch.tensor(count, dtype=torch.float32, device=tensor.device)
-    link_moments(engine)
+    link_optimizer_state(engine)
 
 
-def set_moment(
+def set_optimizer_state(
     engine: Any, optimizer: torch.optim.Optimizer, parameter: nn.Parameter, name: str, whole: Tensor
 ) -> None:
     from deepspeed.utils import safe_set_full_optimizer_state, safe_set_local_optimizer_state

@@ -23,7 +23,7 @@ class Evaluation:
 @torch.no_grad()
 def _summed_loss(trainer: Trainer, examples: Examples, most: int | None) -> torch.Tensor:
     while True:
-        total = torch.zeros((), dtype=torch.float64, device=trainer.team.device)
+        total = torch.zeros((), dtype=torch.float64, device=trainer.comm.device)
         tokens = evaluation_tokens(trainer.planning.size, trainer.planning.work, trainer.plan)
         try:
             for group in trainer.groups(examples, range(len(examples)), tokens, most):
@@ -39,8 +39,8 @@ def _summed_loss(trainer: Trainer, examples: Examples, most: int | None) -> torc
 def evaluate(trainer: Trainer, examples: Examples, step: int, most_per_batch: int | None) -> Evaluation:
     started = time.perf_counter()
     trainer.objective.eval()
-    loss = float(trainer.team.sum(_summed_loss(trainer, examples, most_per_batch))) / int(
-        examples.trained.sum()
+    loss = float(trainer.comm.all_reduce_sum(_summed_loss(trainer, examples, most_per_batch))) / int(
+        examples.loss_mask.sum()
     )
     ppl = math.inf if loss > 700 else math.exp(loss)
     return Evaluation(step, loss, ppl, int(examples.lengths.sum()), time.perf_counter() - started)

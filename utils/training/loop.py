@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from transformers import get_scheduler
 
+from utils.data.batching.steps import training_steps
 from utils.data.prepare import PreparedData
-from utils.data.steps import training_steps
 from utils.errors import Stopped, UserError
 from utils.settings import Settings
 from utils.training.checkpoints import Checkpoints
 from utils.training.evaluation import evaluate
-from utils.training.progress import save_progress, schedule_next_save
 from utils.training.reporting import Reporter, StepRecord
 from utils.training.stopping import StopAgreed
+from utils.training.train_state import save_train_state, schedule_next_save
 from utils.training.trainer import Trainer
 
 MOST_SKIPS_IN_A_ROW = 8
@@ -43,7 +43,7 @@ def _check_skips(reporter: Reporter, dtype: torch.dtype) -> None:
 def _evaluate_if_due(trainer: Trainer, data: PreparedData, settings: Settings, reporter: Reporter) -> None:
     """Before the first step, after the last, after each epoch, and every --eval_steps."""
     step = reporter.steps_done
-    epoch = math.ceil(len(data.train) / settings.examples_per_step(trainer.team.ranks.count))
+    epoch = math.ceil(len(data.train) / settings.examples_per_step(trainer.comm.ranks.world_size))
     due = step == reporter.steps or step % epoch == 0 or step % (settings.eval_steps or epoch) == 0
     if due and len(data.eval) and not (reporter.evaluations and reporter.evaluations[-1].step == step):
         evaluation = evaluate(trainer, data.eval, step, settings.per_device_eval_batch_size)
@@ -59,7 +59,7 @@ def _checkpoint_is_due(trainer: Trainer, reporter: Reporter, checkpoints: Checkp
     if step < reporter.steps:
         return step % every == 0 if every else trainer.stopping.save_agreed
     unsaved_seconds = sum(record.seconds for record in reporter.records[checkpoints.saved_step :])
-    return bool(every) or trainer.team.any(unsaved_seconds > SECONDS_NOT_WORTH_A_CHECKPOINT)
+    return bool(every) or trainer.comm.all_reduce_any(unsaved_seconds > SECONDS_NOT_WORTH_A_CHECKPOINT)
 
 
 def _take_steps(
@@ -70,13 +70,15 @@ def _take_steps(
     reporter: Reporter,
     checkpoints: Checkpoints,
 ) -> None:
-    steps, done, ranks = reporter.steps, reporter.steps_done, trainer.team.ranks
+    steps, done, ranks = reporter.steps, reporter.steps_done, trainer.comm.ranks
     # The schedule follows the step number, also over a step that was skipped.
     warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-    schedule = get_scheduler(settings.lr_scheduler_type, optimizer, settings.num_warmup_steps, steps)
+    schedule = get_scheduler(settings.lr_scheduler_type, optimizer, settings.warmup_steps(steps), steps)
     schedule.last_epoch = min(done, steps - 1) - 1
     schedule.step()
-    order = training_steps(len(data.train), settings.examples_per_step(ranks.count), steps, settings.seed)
+    order = training_steps(
+        len(data.train), settings.examples_per_step(ranks.world_size), steps, settings.seed
+    )
     _evaluate_if_due(trainer, data, settings, reporter)
     reporter.start()
     schedule_next_save(trainer)
@@ -105,7 +107,7 @@ def _take_steps(
             raise StopAgreed
         _evaluate_if_due(trainer, data, settings, reporter)
         if _checkpoint_is_due(trainer, reporter, checkpoints):
-            save_progress(checkpoints, trainer, optimizer, reporter)
+            save_train_state(checkpoints, trainer, optimizer, reporter)
 
 
 def train(
@@ -121,7 +123,7 @@ def train(
     try:
         _take_steps(trainer, optimizer, data, settings, reporter, checkpoints)
     except StopAgreed:
-        save_progress(checkpoints, trainer, optimizer, reporter)
+        save_train_state(checkpoints, trainer, optimizer, reporter)
         saved = checkpoints.saved_step
         without = " without --overwrite_output_dir" if settings.overwrite_output_dir else ""
         outlook = (

@@ -38,7 +38,7 @@ def _as_stored(values: dict[str, Any]) -> dict[str, Any]:
 
 def _describe(examples: Examples) -> str:
     checksum = 0
-    for array in (examples.tokens, examples.trained, examples.offsets):
+    for array in (examples.tokens, examples.loss_mask, examples.offsets):
         checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
     return f"{len(examples):,} examples, {len(examples.tokens):,} tokens, checksum {checksum:08x}"
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import psutil
 
-from utils.training.distributed import Team
+from utils.training.distributed import Communicator
 
 # A vote waits for the device, so among several ranks there is one a step, and more only in a long step.
 SECONDS_BETWEEN_VOTES = 2
@@ -44,8 +44,8 @@ def _has_ended(process: psutil.Process) -> bool:
 class Stopping:
     """A launcher may signal one rank only, so a signal is no more than this rank's vote."""
 
-    def __init__(self, team: Team) -> None:
-        self.team = team
+    def __init__(self, comm: Communicator) -> None:
+        self.comm = comm
         self.agreed_signal = 0
         self.save_at = math.inf  # on the monotonic clock
         self.save_agreed = False
@@ -74,7 +74,7 @@ class Stopping:
             signal.signal(number, signal.default_int_handler)  # a second Ctrl-C does not wait
 
     def before_micro_batch(self) -> None:
-        if self._since_vote >= self._gap or self.team.ranks.count == 1:
+        if self._since_vote >= self._gap or self.comm.ranks.world_size == 1:
             self._vote(working=True)
         self._since_vote += 1
 
@@ -91,7 +91,7 @@ class Stopping:
             if any(map(_has_ended, self._launchers)):
                 self._note(signal.SIGTERM, None)
         votes = [self._signal, working, now >= self.save_at, -self._next_gap]
-        self.agreed_signal, anyone_working, save, gap = self.team.most_of_each(votes)
+        self.agreed_signal, anyone_working, save, gap = self.comm.all_reduce_max_each(votes)
         self.save_agreed, self._gap = bool(save), -gap
         now = time.monotonic()
         if self._since_vote:

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from utils.cpu.heap import release_freed_memory, trim_heap
+from utils.data.batching.packing import MicroBatch, collate, count_labels, plan_micro_batches
 from utils.data.examples import Examples
-from utils.data.packing import MicroBatch, collate, count_labels, share_out
 from utils.errors import UserError
-from utils.machine.allocator import release_freed_memory, trim_heap
 from utils.machine.memory import resident_bytes
 from utils.machine.memory_plan import BUCKET_ELEMENTS, MemoryPlan, chunk_tokens, largest_batch, tighter
 from utils.model.objective import Objective
-from utils.training.distributed import Team
+from utils.training.distributed import Communicator
 from utils.training.engine import step_engine
 from utils.training.loss_scale import LossScale
 from utils.training.planning import Planning
@@ -49,9 +49,9 @@ class Trainer:
     """`accumulate` only queues work on the device. `finish` is the one place in a step that waits for it."""
 
     def __init__(
-        self, engine: Any, team: Team, planning: Planning, max_grad_norm: float, stopping: Stopping
+        self, engine: Any, comm: Communicator, planning: Planning, max_grad_norm: float, stopping: Stopping
     ) -> None:
-        self.engine, self.team, self.planning, self.max_grad_norm = engine, team, planning, max_grad_norm
+        self.engine, self.comm, self.planning, self.max_grad_norm = engine, comm, planning, max_grad_norm
         self.stopping = stopping
         self.dropout_seed = 0
         self.objective: Objective = engine.module
@@ -61,7 +61,7 @@ class Trainer:
 
     def follow(self, plan: MemoryPlan) -> None:
         self.plan = plan
-        self.objective.blocks.recomputed = plan.recomputed_blocks
+        self.objective.blocks.checkpointed = plan.checkpointed_blocks
         if self.objective.head is not None:
             self.objective.head.tokens_per_chunk = chunk_tokens(self.planning.size, self.planning.work, plan)
 
@@ -69,11 +69,13 @@ class Trainer:
         self, examples: Examples, chosen: Sequence[int], tokens: int, most: int | None = None
     ) -> list[list[int]]:
         """This rank's micro-batches of the chosen examples."""
-        ranks, packed = self.team.ranks, self.objective.packed
-        return share_out(examples.lengths, chosen, ranks.count, tokens, packed, most)[ranks.rank]
+        ranks, packed = self.comm.ranks, self.objective.packed
+        return plan_micro_batches(examples.lengths, chosen, ranks.world_size, tokens, packed, most)[
+            ranks.rank
+        ]
 
     def batch(self, examples: Examples, group: Sequence[int]) -> MicroBatch:
-        return collate(examples, group, self.objective.packed, self.team.device.type).to(self.team.device)
+        return collate(examples, group, self.objective.packed, self.comm.device.type).to(self.comm.device)
 
     def stage(self, examples: Examples, chosen: Sequence[int]) -> StagedStep:
         batches = [self.batch(examples, group) for group in self.groups(examples, chosen, self.plan.tokens)]
@@ -90,7 +92,7 @@ class Trainer:
         if not self.objective.training:
             self.objective.train()
         # DeepSpeed averages over the ranks, and we want the mean over the step's labels.
-        weight = self.loss_scale.value * self.team.ranks.count / step.labels
+        weight = self.loss_scale.value * self.comm.ranks.world_size / step.labels
         while True:
             batches = (step if step.plan == self.plan else self.stage(step.examples, step.chosen)).batches
             self._seed_dropout()
@@ -107,7 +109,7 @@ class Trainer:
     def _seed_dropout(self) -> None:
         """For every attempt at a step, so that a resumed run needs no generator's state."""
         torch.default_generator.manual_seed(self.dropout_seed)
-        if self.team.device.type == "cuda":
+        if self.comm.device.type == "cuda":
             torch.cuda.manual_seed(self.dropout_seed)
 
     def use_less_memory(self, recoverable: bool) -> None:
@@ -117,7 +119,7 @@ class Trainer:
             cure = "Free the GPU of other programs, lower --max_seq_len, or add --zero_stage 3 --offload."
             if plan:
                 cure = f"Run again with --max_tokens_per_micro_batch {plan.tokens}"
-                cure += " --gradient_checkpointing." if plan.recomputed_blocks else "."
+                cure += " --gradient_checkpointing." if plan.checkpointed_blocks else "."
             raise UserError(f"Memory ran out with micro-batches of {self.plan.tokens:,} tokens.", cure)
         self.objective.zero_grad()
         release_freed_memory()
@@ -125,18 +127,18 @@ class Trainer:
         log.warning(
             "Memory is short: going on with %s tokens a micro-batch and %d blocks recomputed.",
             f"{plan.tokens:,}",
-            plan.recomputed_blocks,
+            plan.checkpointed_blocks,
         )
 
     def finish(self, step: StagedStep, loss_sum: Tensor) -> StepResult:
         # A heap that keeps its freed memory fragments, so hand the holes back once it outgrows the plan.
-        if self.team.device.type == "cpu" and resident_bytes() > 1.15 * self.planning.predicted_bytes:
+        if self.comm.device.type == "cpu" and resident_bytes() > 1.15 * self.planning.predicted_bytes:
             trim_heap()
         scale = self.loss_scale.state()
         while True:
             self.stopping.after_micro_batches()
             grad_norm = step_engine(self.engine) if self.plan.zero_stage else self._step_unpartitioned()
-            result = StepResult(float(self.team.sum(loss_sum)) / step.labels, grad_norm)
+            result = StepResult(float(self.comm.all_reduce_sum(loss_sum)) / step.labels, grad_norm)
             if not result.skipped:
                 self.loss_scale.count_good_step()
                 return result
@@ -147,7 +149,7 @@ class Trainer:
             loss_sum = self.accumulate(step)
 
     def _step_unpartitioned(self) -> float:
-        if self.team.ranks.count > 1:
+        if self.comm.ranks.world_size > 1:
             self.engine.allreduce_gradients(BUCKET_ELEMENTS)
         norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
         if self.max_grad_norm:

@@ -19,9 +19,9 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
-def _example(boundaries: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    first = tl.load(boundaries + tl.program_id(2))
-    return first.to(tl.int64), tl.load(boundaries + tl.program_id(2) + 1) - first
+def _example(cu_seqlens: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    first = tl.load(cu_seqlens + tl.program_id(2))
+    return first.to(tl.int64), tl.load(cu_seqlens + tl.program_id(2) + 1) - first
 
 
 @triton.jit
@@ -38,11 +38,11 @@ def _load(
 
 @triton.jit
 def _forward(
-    Q: tl.tensor, K: tl.tensor, V: tl.tensor, Out: tl.tensor, log_totals: tl.tensor, boundaries: tl.tensor,
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, Out: tl.tensor, log_totals: tl.tensor, cu_seqlens: tl.tensor,
     scale: tl.tensor, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr,
     OWN: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    first, length = _example(boundaries)
+    first, length = _example(cu_seqlens)
     start, head = tl.program_id(0) * OWN, tl.program_id(1)
     if start >= length:
         return
@@ -69,12 +69,12 @@ def _forward(
 @triton.jit
 def _query_gradient(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, Out: tl.tensor, dOut: tl.tensor, dQ: tl.tensor,
-    log_totals: tl.tensor, expectations: tl.tensor, boundaries: tl.tensor,
+    log_totals: tl.tensor, expectations: tl.tensor, cu_seqlens: tl.tensor,
     scale: tl.tensor, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr,
     OWN: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also leaves each query's expected weight gradient, dOut . Out, for the keys' kernel."""
-    first, length = _example(boundaries)
+    first, length = _example(cu_seqlens)
     start, head = tl.program_id(0) * OWN, tl.program_id(1)
     if start >= length:
         return
@@ -100,12 +100,12 @@ def _query_gradient(
 @triton.jit
 def _key_gradient(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, dOut: tl.tensor, dK: tl.tensor, dV: tl.tensor,
-    log_totals: tl.tensor, expectations: tl.tensor, boundaries: tl.tensor,
+    log_totals: tl.tensor, expectations: tl.tensor, cu_seqlens: tl.tensor,
     scale: tl.tensor, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr,
     OWN: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Works on the transposed scores. A query beyond the example loads as zeros, and so adds nothing."""
-    first, length = _example(boundaries)
+    first, length = _example(cu_seqlens)
     start, key_head = tl.program_id(0) * OWN, tl.program_id(1)
     if start >= length:
         return
@@ -133,29 +133,29 @@ def _key_gradient(
 
 
 def _launch(kernel: Any, heads: int, ctx: Any, *tensors: Tensor) -> None:
-    query, key, boundaries = tensors[0], tensors[1], tensors[-1]
-    grid = (triton.cdiv(ctx.longest, _TILES["OWN"]), heads, len(boundaries) - 1)
+    query, key, cu_seqlens = tensors[0], tensors[1], tensors[-1]
+    grid = (triton.cdiv(ctx.longest, _TILES["OWN"]), heads, len(cu_seqlens) - 1)
     kernel[grid](*tensors, ctx.scale, query.shape[1], key.shape[1], query.shape[2], **_TILES)
 
 
 class Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, boundaries: Tensor, longest: int, scale: float
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, longest: int, scale: float
     ) -> Tensor:
         query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
         out, log_totals = torch.empty_like(query), query.new_empty(query.shape[:2], dtype=torch.float32)
         ctx.longest, ctx.scale = longest, scale
-        _launch(_forward, query.shape[1], ctx, query, key, value, out, log_totals, boundaries)
-        ctx.save_for_backward(query, key, value, out, log_totals, boundaries)
+        _launch(_forward, query.shape[1], ctx, query, key, value, out, log_totals, cu_seqlens)
+        ctx.save_for_backward(query, key, value, out, log_totals, cu_seqlens)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, out, log_totals, boundaries = ctx.saved_tensors
+        query, key, value, out, log_totals, cu_seqlens = ctx.saved_tensors
         d_out, inputs = d_out.contiguous(), (query, key, value)
         d_query, d_key, d_value = map(torch.empty_like, inputs)
-        per_query = (log_totals, torch.empty_like(log_totals), boundaries)
+        per_query = (log_totals, torch.empty_like(log_totals), cu_seqlens)
         _launch(_query_gradient, query.shape[1], ctx, *inputs, out, d_out, d_query, *per_query)
         _launch(_key_gradient, key.shape[1], ctx, *inputs, d_out, d_key, d_value, *per_query)
         return d_query, d_key, d_value, None, None, None

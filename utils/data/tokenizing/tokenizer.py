@@ -1,0 +1,82 @@
+"""The model's tokenizer, with the end token and the chat template that the flags ask for."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from utils.data.cache import file_digest
+from utils.errors import UserError
+from utils.settings import Settings
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+def load_tokenizer(settings: Settings) -> "PreTrainedTokenizerBase":
+    from transformers import AddedToken, AutoTokenizer
+
+    name = settings.model_name_or_path
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
+    # Without its files, transformers builds a tokenizer of special tokens and at most a word separator.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise UserError(
+            f"{name} has no tokenizer files, so its tokenizer knows no words.",
+            "Copy tokenizer.json and tokenizer_config.json into it from the model that it came from.",
+        )
+    if settings.add_eot_token:
+        # Also where the vocabulary has it: only an added token is safe from being cut into pieces.
+        tokenizer.add_tokens([AddedToken(settings.eot_token, special=True, normalized=False)], True)
+    elif tokenizer.eos_token_id is None:
+        raise UserError(
+            f"The tokenizer of {name} has no end token, so the model could not learn to stop.",
+            "Add --add_eot_token, or set eos_token in its tokenizer_config.json.",
+        )
+    if settings.chat_template:
+        tokenizer.chat_template = _read_template(settings.chat_template)
+    return tokenizer
+
+
+def end_token_id(tokenizer: "PreTrainedTokenizerBase", settings: Settings) -> int:
+    """The token that ends an example, unless a chat template has its own."""
+    if settings.add_eot_token:
+        return tokenizer.convert_tokens_to_ids(settings.eot_token)
+    return tokenizer.eos_token_id
+
+
+def new_token_ids(tokenizer: "PreTrainedTokenizerBase", settings: Settings) -> list[int]:
+    """The tokens that the flags give a meaning. The model needs rows for them, and must learn those."""
+    return [end_token_id(tokenizer, settings)] if settings.add_eot_token else []
+
+
+def tokenizer_identity(tokenizer: "PreTrainedTokenizerBase") -> list[Any]:
+    """Everything about a tokenizer that decides its tokens, for the key of the cache."""
+    import tokenizers
+    import transformers
+
+    if hasattr(tokenizer, "backend_tokenizer"):
+        rules: Any = tokenizer.backend_tokenizer.to_str()
+    else:
+        # One written in Python is its vocabulary, its options, and the files that those name.
+        options = {name: str(value) for name, value in tokenizer.init_kwargs.items()}
+        files = [Path(options[name]) for name in tokenizer.vocab_files_names if name in options]
+        rules = [
+            sorted(tokenizer.get_vocab().items()),
+            options,
+            [file_digest(f) for f in files if f.is_file()],
+        ]
+    versions = [transformers.__version__, tokenizers.__version__]
+    return [type(tokenizer).__name__, rules, tokenizer.special_tokens_map, versions]
+
+
+def _read_template(path: Path) -> str:
+    try:
+        template = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UserError(
+            f"--chat_template {path} cannot be read: {error}", "Give a Jinja file, saved as UTF-8."
+        ) from error
+    if "messages" not in template:
+        raise UserError(
+            f"--chat_template {path} never uses `messages`, so it would write no conversation.",
+            "Give a Jinja file in the form of transformers' chat templates.",
+        )
+    return template

@@ -1,0 +1,38 @@
+"""Writes settings.yaml, with which a run can be repeated."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from utils.data.sources.resolve import from_any_folder
+from utils.settings import Settings
+
+_DATA_FLAGS = ("data_path", "sft_only_data_path", "eval_data_path")
+# These describe one launch and not the run. Repeating a run must not overwrite its result unasked.
+_NOT_WRITTEN = ("local_rank", "overwrite_output_dir", "check", "preview_data")
+
+
+def _portable(name: str, value: Any) -> Any:
+    if name in _DATA_FLAGS:
+        return [from_any_folder(source) for source in value]
+    if name == "data_split" and value:
+        return ",".join(str(share).removesuffix(".0") for share in value)
+    if isinstance(value, Path) or (name == "model_name_or_path" and Path(value).is_dir()):
+        return str(Path(value).absolute())
+    return list(value) if isinstance(value, tuple) else value
+
+
+def portable_values(settings: Settings) -> dict[str, Any]:
+    """Every setting as plain data, with paths that mean the same from any folder."""
+    names = (flag.name for flag in fields(Settings) if flag.name not in _NOT_WRITTEN)
+    values = {name: _portable(name, getattr(settings, name)) for name in names}
+    return values | {"chat_template": settings.chat_template_name or values["chat_template"]}
+
+
+def write_settings(settings: Settings, path: Path) -> None:
+    heading = "# Repeat this run with the flags: --config THIS_FILE --output_dir NEW_FOLDER\n"
+    heading += "# null: follows from the model, the data or the machine.\n"
+    body = yaml.safe_dump(portable_values(settings), sort_keys=False, allow_unicode=True)
+    path.write_text(heading + body, encoding="utf-8")

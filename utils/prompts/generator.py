@@ -1,0 +1,99 @@
+"""A model to be asked: where its parts are, and how it wants a prompt written."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from utils.data.reading.records import Unusable, asks_already
+from utils.data.tokenizing.encode import begin_tokens
+from utils.data.tokenizing.prompt_form import FORMS, PLACE, recall_form
+from utils.data.tokenizing.template import Template
+from utils.data.tokenizing.tokenizer import load_tokenizer
+from utils.errors import UserError
+from utils.model.configuration import load_config, position_limit
+from utils.model.initial_adapter import read_adapter, was_trained_in_4bit
+from utils.model.load_failures import explain_loading
+from utils.prompts.flags import PromptEvalFlags
+from utils.settings import Settings
+from utils.settings.adapter_config import (
+    CONFIG_NAME,
+    find_adapter,
+    read_adapter_config,
+    with_adapter_settings,
+)
+
+
+@dataclass(frozen=True)
+class TextGenerator:
+    name: str
+    settings: Settings  # those that would load it for training
+    config: Any
+    tokenizer: Any
+    form: str | None  # None if nothing tells
+
+
+def _on_its_base(adapter: Path, settings: Settings) -> Settings:
+    base = read_adapter_config(adapter).get("base_model_name_or_path")
+    if not isinstance(base, str) or not base or (Path(base).is_absolute() and not Path(base).is_dir()):
+        raise UserError(
+            f"The base model of the adapter in {adapter}, {base!r}, is not there.",
+            f"Correct base_model_name_or_path in its {CONFIG_NAME}.",
+        )
+    read_adapter(adapter)  # so that a damaged one is refused before the other model has answered
+    return replace(
+        settings,
+        model_name_or_path=base,
+        only_optimize_lora=True,
+        load_in_4bit=was_trained_in_4bit(adapter),
+        **with_adapter_settings({"init_adapter": adapter}),
+    )
+
+
+def find_generator(name: str, options: PromptEvalFlags) -> TextGenerator:
+    """Reads no weights of the model."""
+    settings = Settings(
+        model_name_or_path=name,
+        add_eot_token=options.add_eot_token,
+        trust_remote_code=options.trust_remote_code,
+    )
+    tokenizer_name = name
+    if not Path(name, "config.json").is_file() and (adapter := find_adapter(Path(name))):
+        settings = _on_its_base(adapter, settings)
+        # A run that also saved the merged model keeps the tokenizer beside that.
+        folders = [adapter, adapter.absolute().parent] if adapter.absolute().name == "adapter" else [adapter]
+        own = (str(folder) for folder in folders if (folder / "tokenizer_config.json").is_file())
+        tokenizer_name = next(own, settings.model_name_or_path)
+    config = load_config(settings)
+    with explain_loading(tokenizer_name):
+        tokenizer = load_tokenizer(replace(settings, model_name_or_path=tokenizer_name))
+    form = recall_form(tokenizer)[0] or (FORMS["chat"] if tokenizer.chat_template else None)
+    if options.prompt_format == "chat" and not tokenizer.chat_template:
+        raise UserError(f"{name} has no chat template.", "Choose another --prompt_format.")
+    return TextGenerator(name, settings, config, tokenizer, FORMS.get(options.prompt_format, form))
+
+
+def _write(prompt: str, tokenizer: Any, form: str) -> list[int]:
+    if asks_already(prompt):
+        form = FORMS["plain"]
+    if form == FORMS["chat"]:
+        try:
+            text = Template(tokenizer, None).render([{"role": "user", "content": prompt}], prompt=True)
+        except Unusable as reason:
+            raise UserError(f"{prompt!r:.60}: {reason}.", "Choose another --prompt_format.") from reason
+        return tokenizer.encode(text, add_special_tokens=False)
+    begin = begin_tokens(tokenizer)
+    ids = tokenizer.encode(form.replace(PLACE, prompt), add_special_tokens=False)
+    return ids if ids[: len(begin)] == begin else begin + ids
+
+
+def encode_prompt(prompt: str, generator: TextGenerator, form: str) -> list[int]:
+    ids, limit = _write(prompt, generator.tokenizer, form), position_limit(generator.config)
+    if not ids:
+        raise UserError(f"The tokenizer of {generator.name} makes no tokens of {prompt!r:.60}.")
+    if limit and len(ids) >= limit:
+        raise UserError(
+            f"The prompt {prompt!r:.60} takes {len(ids):,} tokens, "
+            f"which leaves no room for an answer in the {limit:,} positions of {generator.name}.",
+            "Shorten it.",
+        )
+    return ids

@@ -1,0 +1,114 @@
+"""Before the first step: prove the fast paths exact, and the memory plan sufficient."""
+
+import logging
+
+import torch
+
+from utils.cpu import heap
+from utils.data.batching.packing import MicroBatch
+from utils.data.examples import Examples
+from utils.data.prepare import PreparedData
+from utils.errors import first_line
+from utils.machine import memory
+from utils.model.comparison import choose_path, probe_examples, relative_error
+from utils.model.kernels import gate
+from utils.model.opt_block import has_scheduled_blocks
+from utils.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+# On a CPU the trial costs seconds, so it is kept for plans that use more than this share of the memory.
+_TIGHT = 0.8
+# In parameters times tokens. Our kernels take seconds to compile, once, and are kept from smoke tests
+# only. torch.compile takes up to a minute and gains 7%, which a quarter of an hour on an H100 repays.
+_WORK_FOR_KERNELS = 1e14
+_WORK_FOR_COMPILING = 1e17
+
+
+def _try_worst_batch(trainer: Trainer, examples: Examples) -> bool:
+    """Its weight is zero, so it adds nothing to the first step."""
+    plan, device = trainer.plan, trainer.comm.device
+    # Adam's two moments appear only at the first step.
+    moments = 2 * trainer.planning.size.trainable // (trainer.comm.ranks.world_size if plan.zero_stage else 1)
+    try:
+        ballast = torch.zeros(0 if plan.offload else moments, device=device)
+        if plan.zero_stage == 0 and plan.tokens < trainer.planning.work.step_tokens:
+            for parameter in trainer.parameters:
+                parameter.grad = torch.zeros_like(parameter)
+        trainer.backward(trainer.worst_batch(examples), weight=0.0, is_last=False)
+        del ballast
+    except torch.OutOfMemoryError:
+        return False
+    finally:
+        if plan.zero_stage == 0:
+            trainer.objective.zero_grad()
+    return True
+
+
+def _confirm_memory(trainer: Trainer, examples: Examples) -> None:
+    planning, comm = trainer.planning, trainer.comm
+    on_gpu = comm.device.type == "cuda"
+    if not on_gpu and planning.predicted_bytes < _TIGHT * planning.limit_bytes:
+        return
+    if not on_gpu:
+        heap.return_freed_host_memory()
+        heap.release_freed_memory()
+    trainer.objective.train()
+    # Restored afterwards, so that dropout does not depend on whether there was a trial.
+    with torch.random.fork_rng([comm.device] if on_gpu else []):
+        while not _try_worst_batch(trainer, examples):
+            trainer.use_less_memory(recoverable=trainer.plan.zero_stage == 0)
+    # A CPU raises no error; the kernel would just end the run.
+    if not on_gpu and comm.all_reduce_any(memory.peak_bytes(comm.device) > planning.limit_bytes):
+        trainer.use_less_memory(recoverable=True)
+
+
+def _compile(trainer: Trainer, examples: Examples) -> None:
+    objective = trainer.objective
+    batch = trainer.batch(probe_examples(examples), [0, 2])
+
+    def gradient(compiled: bool) -> torch.Tensor:
+        objective.blocks.compiled = compiled
+        # The small parameters of a few blocks say enough, and bypass the engine's hooks.
+        wanted = [p for p in trainer.parameters if p.numel() < 2**23][:64] or trainer.parameters[:1]
+        parts = torch.autograd.grad(objective(batch), wanted, allow_unused=True, materialize_grads=True)
+        return torch.cat([part.flatten() for part in parts])
+
+    # Dropout would make the two differ. Without it, stay in the mode for which training needs the code.
+    size = trainer.planning.size
+    objective.train(not (size.dropout or size.attention_dropout))
+    expected = gradient(compiled=False)
+    log.info("Compiling the blocks; --no-compile skips this.")
+    try:
+        error = relative_error(gradient(compiled=True), expected)
+        fault = (
+            None if error < max(16 * torch.finfo(objective.dtype).eps, 1e-3) else "they give other gradients"
+        )
+    except Exception as error:  # the compiler has many ways to be missing or to fail
+        fault = first_line(error)
+    if fault:
+        gradient(compiled=False)
+        log.warning("Not using compiled blocks: %s", fault)
+
+
+def run_startup_checks(
+    trainer: Trainer, data: PreparedData, tokens: int, compile_blocks: bool | None
+) -> None:
+    """`tokens` is how many this rank will train on in all."""
+    comm, size = trainer.comm, trainer.planning.size
+
+    def run(batch: MicroBatch) -> torch.Tensor:
+        return trainer.engine(batch.to(comm.device))
+
+    work = (size.frozen + size.trainable) * tokens
+    gate.allow_triton(work > _WORK_FOR_KERNELS if compile_blocks is None else compile_blocks)
+    longest = max(trainer.planning.work.longest, int(data.eval.lengths.max(initial=0)))
+    for note in choose_path(trainer.objective, run, data.train, longest, comm.all_reduce_any):
+        log.info(note)
+    if compile_blocks is None:
+        already_fused = has_scheduled_blocks(trainer.objective)
+        compile_blocks = comm.device.type == "cuda" and work > _WORK_FOR_COMPILING and not already_fused
+    # ZeRO-3's hooks inside each block would cut the compiled graph to pieces.
+    if compile_blocks and trainer.plan.zero_stage < 3:
+        _compile(trainer, data.train)
+    _confirm_memory(trainer, data.train)
