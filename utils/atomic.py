@@ -1,0 +1,33 @@
+"""Writes a folder so that it appears whole or not at all, also after a crash or a power cut."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def flush_to_disk(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError:
+            if not path.is_dir():  # some file systems cannot do it for a folder
+                raise
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def atomic_folder(target: Path, scratch: Path) -> Iterator[Path]:
+    """Yields `scratch`, empty, and renames it to `target` if the block ends well. It never stays behind."""
+    try:
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir(parents=True)
+        yield scratch
+        flush_to_disk(*scratch.rglob("*"), scratch)
+        scratch.rename(target)
+        flush_to_disk(target.parent)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
