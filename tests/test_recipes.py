@@ -28,7 +28,7 @@ STAND_IN = f"""#!/usr/bin/env bash
 [[ $1 == -c && $2 == *torch* ]] && exec echo "${{GPUS:-1}}"
 [[ $1 == -c ]] && exec '{sys.executable}' "$@"
 # The real script, up to the point where it would start the interpreter again.
-[[ $1 == */command.py ]] && exec '{sys.executable}' -c 'import runpy, sys
+[[ $1 == */step1_sft/__main__.py ]] && exec '{sys.executable}' -c 'import runpy, sys
 sys.executable, *sys.argv = sys.argv[1:]
 runpy.run_path(sys.argv[0], run_name="__main__")' "$0" "$@"
 printf '%s\\n' "$@" >arguments

@@ -53,12 +53,12 @@ choose_starter() {
         ranks=$("$python" -c 'import torch; print(max(1, torch.cuda.device_count()))' 2>/dev/null) || ranks=1
     fi
     [[ $ranks =~ ^[1-9][0-9]*$ ]] || refuse "RANKS is '$ranks', which is not a count."
-    ((ranks == 1)) || starter=("$checkout/scripts/command.py" --num_gpus "$ranks")
+    ((ranks == 1)) || starter=("$checkout/step1_sft/__main__.py" --num_gpus "$ranks")
 }
 
 # DeepSpeed's launcher would give the ranks only 30 seconds to save, so on this node they are told directly.
 stop_run() {
-    [[ $2 == *"/scripts/command.py --num_gpus "* ]] && pkill -TERM -P "$1" 2>/dev/null && return
+    [[ $2 == *"/step1_sft/__main__.py --num_gpus "* ]] && pkill -TERM -P "$1" 2>/dev/null && return
     kill -TERM "$1" 2>/dev/null
 }
 

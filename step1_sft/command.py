@@ -1,7 +1,4 @@
-"""The `step1-sft` command. The wheel holds this file as `step1_sft/__init__.py`, and the checkout's
-programs in `step1_sft/app/`. They run as scripts, so that their own `utils` comes before any other.
-In the checkout, the recipes start several ranks through this file.
-"""
+"""The `step1-sft` command. It runs the programs as scripts, so that their own `utils` comes first."""
 
 import argparse
 import base64
@@ -56,7 +53,3 @@ def python_arguments(arguments: list[str]) -> list[str]:
 def main() -> None:
     # Replaced, not started as a child, so that signals and the exit status pass straight through.
     os.execv(sys.executable, [sys.executable, *python_arguments(sys.argv[1:])])
-
-
-if __name__ == "__main__":
-    main()
