@@ -8,7 +8,7 @@ from typing import Any
 from utils.errors import UserError
 
 CONFIG_NAME = "adapter_config.json"
-# Each makes the adapter something other than one scaled product beside an unchanged weight.
+# Each makes the adapter something other than one scaled low-rank update beside an unchanged weight.
 _VARIANTS = (
     "use_dora",
     "use_qalora",

@@ -1,19 +1,51 @@
 """Parses the command line into settings."""
 
 import argparse
+import re
+import sys
 from collections.abc import Sequence
 from dataclasses import MISSING, Field, fields
 from pathlib import Path
 from typing import Any, NoReturn
 
 from utils.errors import UserError
-from utils.settings.adapter_config import with_adapter_settings
+from utils.settings import version_0_1
 from utils.settings.flags import Settings
+from utils.settings.hints import hint, is_from_elsewhere
+from utils.settings.sources import make_settings, with_config
+
+_FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(=.*)?", re.DOTALL)
 
 
 class Parser(argparse.ArgumentParser):
+    """Raises UserError, with a hint for each flag that is misspelled or belongs to another tool."""
+
+    _words: Sequence[str] = ()
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self._words = [self._in_full(word) for word in (sys.argv[1:] if args is None else args)]
+        return super().parse_known_args(self._words, namespace)
+
     def error(self, message: str) -> NoReturn:
-        raise UserError(message, "--help lists the flags.")
+        known = [option[2:] for option in self._completions("--") if not option.startswith("--no-")]
+        hints = []
+        for flag in dict.fromkeys(found[1] for word in self._words if (found := _FLAG.fullmatch(word))):
+            completions, name = self._completions(flag), flag.lstrip("-")
+            # Another tool's --lr is also the start of --lr_scheduler_type.
+            is_ours = flag in completions or (len(completions) == 1 and not is_from_elsewhere(name))
+            if not is_ours and (advice := hint(name, known, "flag")):
+                hints.append(f"{flag}: {advice}")
+        raise UserError(message, "\n".join([*hints, "--help lists the flags."]))
+
+    def _completions(self, start: str) -> list[str]:
+        return [option for option in self._option_string_actions if option.startswith(start)]
+
+    def _in_full(self, word: str) -> str:
+        """A new flag does not take an abbreviation away from an older one."""
+        if not (found := _FLAG.fullmatch(word)) or found[1] in (completions := self._completions(found[1])):
+            return word
+        older = [option for option in completions if option[2:].removeprefix("no-") in version_0_1.FLAGS]
+        return older[0] + (found[2] or "") if len(older) == 1 and len(completions) > 1 else word
 
 
 def make_parser() -> Parser:
@@ -48,13 +80,4 @@ def describe(flag: Field[Any]) -> str:
 
 
 def parse_settings(arguments: Sequence[str] | None = None) -> Settings:
-    parser = make_parser()
-    given = vars(parser.parse_args(arguments))
-    values: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in given.items()}
-    if "config" in values:
-        from utils.settings.yaml_file import read_settings  # importing yaml would slow --help
-
-        values = read_settings(values.pop("config")) | values
-    if "model_name_or_path" not in values:
-        parser.error("--model_name_or_path is required, as a flag or in --config")
-    return Settings(**with_adapter_settings(values) if "init_adapter" in values else values)
+    return make_settings(with_config(vars(make_parser().parse_args(arguments))))

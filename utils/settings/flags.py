@@ -2,44 +2,16 @@
 
 import argparse
 import math
-from collections.abc import Callable
-from dataclasses import MISSING, dataclass, field
+from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from utils.errors import UserError
+from utils.settings.values import BadValue, checked, number, shares
 
 SCHEDULES = ("cosine", "linear", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup")
 CHAT_TEMPLATES = ("chatml", "model")
 DTYPES = ("auto", "bf16", "fp16", "fp32")
-
-
-def _number(kind: type, low: float, below: float = math.inf, exclusive: bool = False) -> Callable[[str], Any]:
-    wanted = "a whole number" if kind is int else "a number"
-    wanted += f" above {low}" if exclusive else f" of at least {low}"
-    wanted += f" and below {below}" if below < math.inf else ""
-
-    def parse(text: str) -> Any:
-        try:
-            value = kind(text)
-        except ValueError:
-            value = math.nan
-        if not low <= value < below or (exclusive and value == low):
-            raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
-        return value
-
-    return parse
-
-
-def _shares(text: str) -> tuple[float, ...]:
-    shares = tuple(_number(float, 0)(share) for share in text.split(","))
-    if len(shares) != 3:
-        raise argparse.ArgumentTypeError(f"{text!r} is not three shares such as 2,4,4")
-    if shares[0] == 0:
-        raise argparse.ArgumentTypeError(
-            f"the first share of {text!r} is 0, which leaves nothing to train on"
-        )
-    return shares
 
 
 def _flag(group: str, help: str, default: Any = None, **options: Any) -> Any:
@@ -48,12 +20,12 @@ def _flag(group: str, help: str, default: Any = None, **options: Any) -> Any:
     return field(default=default, metadata={"group": group, "help": help, **options})
 
 
-COUNT = _number(int, 1)
-WHOLE = _number(int, 0)
-NOT_NEGATIVE = _number(float, 0)
-POSITIVE = _number(float, 0, exclusive=True)
-SEED = _number(int, 0, 2**32)
-RATE = _number(float, 0, 1)
+COUNT = number(int, 1)
+WHOLE = number(int, 0)
+NOT_NEGATIVE = number(float, 0)
+POSITIVE = number(float, 0, exclusive=True)
+SEED = number(int, 0, 2**32)
+RATE = number(float, 0, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,13 +53,13 @@ class Settings:
         "data", "evaluation data, in place of the source's own", (), nargs="+"
     )
     data_split: tuple[float, float, float] | None = _flag(
-        "data", "shares of steps 1, 2 and 3 (default: 2,4,4 for the named sets, else all rows)", type=_shares
+        "data", "shares of steps 1, 2 and 3 (default: 2,4,4 for the named sets, else all rows)", type=shares
     )
     data_output_path: Path | None = _flag("data", "folder of the token cache", type=Path)
     max_seq_len: int | None = _flag(
         "data",
         "cut examples here (default: 512 for the named sets, else the model's limit, 4096 at most)",
-        type=_number(int, 2),
+        type=number(int, 2),
     )
     max_eval_examples: int | None = _flag("data", "evaluate on at most this many examples", type=COUNT)
     prompt_column: str | None = _flag("data", "the column of prompts, if it is not recognised")
@@ -170,7 +142,7 @@ class Settings:
     )
     memory_limit_gb: float | None = _flag("memory", "use at most this many GiB per rank", type=POSITIVE)
 
-    zero_stage: int = _flag("engine", "the ZeRO stage", 0, type=int, choices=(0, 1, 2, 3))
+    zero_stage: int = _flag("engine", "the ZeRO stage", 0, type=WHOLE, choices=(0, 1, 2, 3))
     offload: bool = _flag(
         "engine", "keep the optimizer in host memory, and at stage 3 the weights too", False
     )
@@ -183,7 +155,7 @@ class Settings:
         "engine", "a JSON file laid over the generated configuration", type=Path
     )
     deepspeed: bool = _flag("engine", "accepted; DeepSpeed is always used", False)
-    local_rank: int = _flag("engine", "passed by the deepspeed launcher", -1, type=int)
+    local_rank: int = _flag("engine", "passed by the deepspeed launcher", -1, type=number(int, -1))
 
     output_dir: Path = _flag("output", "where the model goes", Path("output"), type=Path)
     overwrite_output_dir: bool = _flag("output", "replace a model that is already there", False)
@@ -209,6 +181,8 @@ class Settings:
     )
 
     def __post_init__(self) -> None:
+        for name in FLAGS:
+            object.__setattr__(self, name, checked_setting(name, getattr(self, name), f"--{name}"))
         lora_flags = {
             "--only_optimize_lora": self.only_optimize_lora,
             "--save_adapter_only": self.save_adapter_only,
@@ -242,3 +216,14 @@ class Settings:
         """Set if --chat_template is a name and not a file. A file of that name comes first."""
         path = self.chat_template
         return str(path) if path and str(path) in CHAT_TEMPLATES and not path.is_file() else None
+
+
+FLAGS = {flag.name: flag for flag in fields(Settings)}
+
+
+def checked_setting(name: str, value: Any, label: str) -> Any:
+    """`label` is how the user wrote the setting, and where."""
+    try:
+        return checked(FLAGS[name], value)
+    except BadValue as error:
+        raise UserError(f"{label}: {error}.") from None
