@@ -12,7 +12,8 @@ from utils.errors import UserError
 from utils.machine.memory_plan import GIB, Workload, make_plan, predict
 from utils.model.loading import build_meta_model
 from utils.model.size import measure
-from utils.model.trainable import choose_trainable
+from utils.model.transforms.pipeline import TransformedModel
+from utils.model.transforms.trainable import Choices, trains_adapters_only
 from utils.settings import Settings
 from utils.settings.command_line import parse_settings
 
@@ -42,8 +43,8 @@ def rows_of(recipe: Path, cards_gib: list[int]) -> list[list[str]]:
         num_hidden_layers=blocks, hidden_size=width, num_attention_heads=heads, ffn_dim=4 * width
     )
     model = build_meta_model(config, settings)
-    choose_trainable(model, settings, None)
-    size = measure(model, settings.lora_dim)
+    transformed = TransformedModel(model, settings, Choices(trains_adapters_only(model, settings)))
+    size = measure(transformed, settings.lora_dim)
 
     def cell(gpus: int, card_gib: int) -> str:
         tokens = settings.examples_per_step(1) * LENGTH

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.tiny import write_data, write_model
-from utils.model.kernels import gate
+from utils.machine import kernel_check
 from utils.training import startup_checks
 
 
@@ -52,4 +52,4 @@ def flags(opt_folder, data_folder, tmp_path):
 @pytest.fixture(autouse=True)
 def triton_for_tiny_runs(monkeypatch):
     monkeypatch.setattr(startup_checks, "_WORK_FOR_KERNELS", 0)
-    gate.allow_triton(True)
+    kernel_check.allow_triton(True)

@@ -10,20 +10,24 @@ from transformers.pytorch_utils import Conv1D
 import lora
 from tests.runs import ROOT, command
 from tests.tiny import PRECISIONS, error, make_model
-from utils.model.siblings import join_siblings
+from utils.model.transforms.siblings import JoinSiblings
 
 
-def make_layer(inputs=24, outputs=40, rank=4, device="cpu", dtype=torch.float32, in_by_out=False, **options):
+def make_layer(
+    inputs=24, outputs=40, rank=4, device="cpu", dtype=torch.float32, fan_in_fan_out=False, **options
+):
     torch.manual_seed(0)
-    weight = torch.randn((inputs, outputs) if in_by_out else (outputs, inputs)) / inputs**0.5
+    weight = torch.randn((inputs, outputs) if fan_in_fan_out else (outputs, inputs)) / inputs**0.5
     bias = nn.Parameter(torch.randn(outputs, device=device))
-    layer = lora.LinearLayer_LoRA(weight.to(device, dtype), rank, bias=bias, in_by_out=in_by_out, **options)
+    layer = lora.LinearLayer_LoRA(
+        weight.to(device, dtype), rank, bias=bias, fan_in_fan_out=fan_in_fan_out, **options
+    )
     nn.init.normal_(layer.lora_left_weight)
     return layer
 
 
 def plain(layer, x, branch=None):
-    weight = layer.weight.double() if layer.in_by_out else layer.weight.double().T
+    weight = layer.weight.double() if layer.storage.fan_in_fan_out else layer.weight.double().T
     update = (x if branch is None else branch).double() @ layer.lora_right_weight.double()
     return (
         x.double() @ weight
@@ -52,10 +56,10 @@ def assert_matches(layer, x, dtype, reference=plain):
 
 
 @pytest.mark.parametrize(("device", "dtype"), PRECISIONS)
-@pytest.mark.parametrize("in_by_out", [False, True])
+@pytest.mark.parametrize("fan_in_fan_out", [False, True])
 @pytest.mark.parametrize("shape", [(24, 40, 4), (37, 19, 3), (128, 256, 16)])
-def test_outputs_and_gradients_match_plain_torch(device, dtype, in_by_out, shape):
-    layer = make_layer(*shape, device, dtype, in_by_out, lora_scaling=2)
+def test_outputs_and_gradients_match_plain_torch(device, dtype, fan_in_fan_out, shape):
+    layer = make_layer(*shape, device, dtype, fan_in_fan_out, lora_scaling=2)
     layer.weight.requires_grad_()
     assert_matches(layer, torch.randn(3, 47, shape[0], device=device, dtype=dtype), dtype)
 
@@ -92,7 +96,7 @@ def test_siblings_computed_together_match_plain_torch(device, dtype, other_input
     for name, outputs in {"q_proj": 48, "k_proj": 16, "v_proj": 19}.items():
         module.add_module(name, make_layer(24, outputs, 4, device, dtype))
         nn.init.normal_(getattr(module, name).lora_right_weight, std=outputs / 100)
-    join_siblings(module)
+    JoinSiblings().apply(module)
     assert_matches(module, torch.randn(50, 24, device=device, dtype=dtype), dtype, lambda m, x: m(x, plain))
 
 
@@ -112,7 +116,7 @@ def test_dropout_touches_only_the_adapter_and_only_in_training():
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_the_product_of_the_founding_report(dtype):
+def test_the_matmul_of_the_founding_report(dtype):
     """m 2048, n 8192, k 2048 with a bias: through cuBLASLt as it was reported, and through our layer."""
     layer = make_layer(2048, 2048, 128, "cuda", dtype)
     x = torch.randn(16, 512, 2048, device="cuda", dtype=dtype)
@@ -221,3 +225,14 @@ def test_the_file_works_alone(tmp_path):
         "print([name for name in ('utils', 'transformers', 'deepspeed') if name in sys.modules])\n"
     )
     assert command(tmp_path / "use.py").stdout.splitlines() == ["[2.0, 2.0, 2.0]", "[]"]
+
+
+@pytest.mark.parametrize("holds_a_model", [True, False])
+def test_a_reward_model_without_embeddings_of_its_own_is_tolerated(holds_a_model):
+    reward = nn.Module()
+    reward.v_head = nn.Linear(64, 1)
+    if holds_a_model:
+        reward.rwtransformer = make_model("opt").model.requires_grad_(False)
+    assert lora.make_model_gradient_checkpointing_compatible(reward) is reward
+    if holds_a_model:
+        assert reward.rwtransformer(torch.arange(5)[None])[0].requires_grad

@@ -1,6 +1,9 @@
 """A run from top to bottom: data, plan, model, engine, training, export."""
 
+import json
 import logging
+import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,23 +14,25 @@ from utils.cpu.dropout import fast_cpu_dropout
 from utils.data.batching.steps import count_steps
 from utils.data.prepare import PreparedData, prepare_data
 from utils.data.preview import render_preview
-from utils.data.tokenizing.tokenizer import end_token_id, load_tokenizer
+from utils.data.tokenizing.tokenizer import load_tokenizer, new_token_ids
 from utils.errors import UserError
 from utils.machine import memory
 from utils.machine.device_check import Device, DeviceCheck
 from utils.machine.memory_plan import ModelSize
 from utils.machine.ranks import Ranks
 from utils.model.configuration import load_config, position_limit
-from utils.model.layers import use_fast_layers
 from utils.model.load_failures import explain_loading
-from utils.model.loading import DTYPES, build_meta_model, check_token_ids, grow_embeddings, open_model, place
+from utils.model.loading import DTYPES, build_meta_model, check_token_ids, open_model
 from utils.model.objective import Objective
-from utils.model.prepacked import prepack, undo_prepacking, weights_to_prepack
 from utils.model.size import matmul_shapes, measure
-from utils.model.trainable import ParameterGroup, choose_trainable
-from utils.output.export import Origin, bytes_to_save, export
+from utils.model.transforms.base import Placement
+from utils.model.transforms.pipeline import TransformedModel
+from utils.model.transforms.trainable import Choices, choose, trains_adapters_only
+from utils.output.curves import draw_curves
+from utils.output.export import Result, bytes_to_save, export
 from utils.output.folder import check_space
 from utils.output.settings_file import write_settings
+from utils.output.staging import staged
 from utils.settings import Settings
 from utils.training.checkpoints import Checkpoints
 from utils.training.distributed import init_distributed
@@ -62,12 +67,8 @@ def _config_and_tokenizer(settings: Settings) -> tuple[Any, Any]:
         return config, load_tokenizer(settings)
 
 
-def _make_trainable(model: Any, tokenizer: Any, settings: Settings) -> list[ParameterGroup]:
-    eot_token_id = end_token_id(tokenizer, settings) if settings.add_eot_token else None
-    if eot_token_id is not None:
-        grow_embeddings(model, eot_token_id)
-    torch.manual_seed(settings.seed)
-    return choose_trainable(model, settings, eot_token_id)
+def _transform(model: Any, tokenizer: Any, settings: Settings, choices: Choices) -> TransformedModel:
+    return TransformedModel(model, settings, choices, new_token_ids(tokenizer, settings))
 
 
 def preview(settings: Settings, count: int) -> str:
@@ -79,21 +80,22 @@ def prepare(settings: Settings, device_check: DeviceCheck) -> Job:
     tracker_names(settings)
     config, tokenizer = _config_and_tokenizer(settings)
     meta_model = build_meta_model(config, settings)
-    groups = _make_trainable(meta_model, tokenizer, settings)
+    transformed = _transform(
+        meta_model, tokenizer, settings, Choices(trains_adapters_only(meta_model, settings))
+    )
     device_check.submit(matmul_shapes(meta_model, settings.lora_dim))
     data = prepare_data(settings, tokenizer, position_limit(config))
     check_token_ids(meta_model, data.largest_token_id)
-    size = measure(meta_model, settings.lora_dim)
+    size = measure(transformed, settings.lora_dim)
     log.info("\n".join(data.report))
     log.info("Model: %s, of which %s stay frozen", settings.model_name_or_path, f"{size.frozen:,} parameters")
-    for group in groups:
+    for group in transformed.groups:
         log.info("Training %s (%s parameters) at rate %g", group.name, f"{group.size:,}", group.learning_rate)
     return Job(settings, config, tokenizer, data, size)
 
 
 def _train_model(
-    model: Any,
-    groups: list[ParameterGroup],
+    transformed: TransformedModel,
     job: Job,
     steps: int,
     dtype: torch.dtype,
@@ -103,13 +105,10 @@ def _train_model(
     stopping: Stopping,
 ) -> dict[str, Any]:
     settings, data, comm, resumed = job.settings, job.data, stopping.comm, checkpoints.resumed
-    use_fast_layers(model)
-    to_prepack = weights_to_prepack(model) if planning.plan.prepacked else []
-    place(model, dtype, comm.device, partitioner(config), to_prepack)
-    prepack(to_prepack, dtype)
-    objective = Objective(model, dtype)
-    restore_weights(checkpoints, model)
-    engine, optimizer = start_engine(objective, groups, config)
+    transformed.place(Placement(dtype, comm.device, partitioner(config), planning.plan.prepacked))
+    objective = Objective(transformed, dtype)
+    restore_weights(checkpoints, transformed.model)
+    engine, optimizer = start_engine(objective, transformed.groups, config)
     if comm.device.type == "cpu":
         heap.keep_freed_host_memory()
     trainer = Trainer(engine, comm, planning, settings.max_grad_norm, stopping)
@@ -166,12 +165,12 @@ def fine_tune(job: Job, device: Device, ranks: Ranks) -> None:
         heap.return_freed_host_memory()
         model = open_model(job.config, settings)
         checkpoints.check_model(model)
-        groups = _make_trainable(model, job.tokenizer, settings)
-        origin = Origin.of(model, dtype)
-        figures = _train_model(model, groups, job, steps, dtype, planning, config, checkpoints, stopping)
+        choices = choose(model, job.tokenizer, data.train.tokens, settings)
+        transformed = _transform(model, job.tokenizer, settings, choices)
+        figures = _train_model(transformed, job, steps, dtype, planning, config, checkpoints, stopping)
+        transformed.release()
         heap.return_freed_host_memory()
         heap.release_freed_memory()
-        undo_prepacking(model)
 
         summary: dict[str, Any] = {
             "train_examples": len(data.train),
@@ -182,15 +181,22 @@ def fine_tune(job: Job, device: Device, ranks: Ranks) -> None:
             "peak_memory_bytes": comm.all_reduce_max(memory.peak_bytes(comm.device)),
         } | figures
         checkpoints.make_room(result_bytes)
-        saved = export(
-            model, job.tokenizer, data.stop_token_ids, origin, summary, settings, comm.device, ranks.is_first
-        )
+        started = time.perf_counter()
+        with staged(settings.output_dir) if ranks.is_first else nullcontext() as folder:
+            saved = export(Result(transformed, job.tokenizer, data.stop_token_ids, settings), folder)
+            if folder:
+                draw_curves(settings.output_dir, folder)
+                summary |= saved.figures | {"save_seconds": time.perf_counter() - started}
+                summary["peak_memory_bytes"] = max(
+                    summary["peak_memory_bytes"], memory.peak_bytes(comm.device)
+                )
+                (folder / "summary.json").write_text(json.dumps(summary, indent=2))
         checkpoints.finish()
         log.info(
             "Trained on %s tokens at %s tokens/s, in %.1f GiB. Saved %s to %s",
             f"{summary['train_tokens']:,}",
             f"{summary['tokens_per_second']:,.0f}",
             summary["peak_memory_bytes"] / memory.GIB,
-            saved,
+            saved.description,
             settings.output_dir,
         )

@@ -8,7 +8,7 @@ from lora import LinearLayer_LoRA
 from tests.runs import DEVICE, logged, train_here
 from tests.tiny import error, write_model
 from utils.cpu import heap
-from utils.model.prepacked import prepack, prepacking_serves
+from utils.cpu.prepack import PrepackedStorage, prepacking_serves
 from utils.training import planning
 
 CPU = torch.device("cpu")
@@ -45,7 +45,7 @@ def test_prepacked_weights_train_and_save_as_plain_ones(architecture, more, flag
 def test_a_layer_may_get_no_rows_as_an_unchosen_expert_does(dtype):
     layer = LinearLayer_LoRA(torch.randn(16, 8, dtype=dtype), 4, bias=torch.randn(16))
     if prepacking_serves(dtype):
-        prepack([layer.weight], dtype)
+        layer.storage = PrepackedStorage(layer.weight, dtype, fan_in_fan_out=False)
     x = torch.zeros(0, 8, dtype=dtype, requires_grad=True)
     out = layer(x)
     out.sum().backward()

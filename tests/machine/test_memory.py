@@ -12,6 +12,7 @@ from transformers import OPTConfig
 
 from tests.runs import ROOT, command, launcher
 from tests.tiny import write_data, write_model
+from tests.transformed import transform
 from utils.cpu import heap
 from utils.errors import UserError
 from utils.machine import memory
@@ -27,7 +28,6 @@ from utils.machine.memory_plan import (
 )
 from utils.model.loading import build_meta_model
 from utils.model.size import measure
-from utils.model.trainable import choose_trainable
 from utils.settings.command_line import parse_settings
 
 OPT_1_3B = OPTConfig(
@@ -39,8 +39,7 @@ RECIPE = Workload("cuda", 2, ranks=1, longest=512, typical=260, step_tokens=2800
 def settings_and_size(flags):
     settings = parse_settings(["--model_name_or_path", "opt", *flags.split()])
     model = build_meta_model(OPT_1_3B, settings)
-    choose_trainable(model, settings, None)
-    return settings, measure(model, settings.lora_dim)
+    return settings, measure(transform(model, settings), settings.lora_dim)
 
 
 def planned(flags, gib, host_gib=64, work=RECIPE):

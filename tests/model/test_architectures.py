@@ -11,10 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lora import convert_linear_layer_to_lora
 from tests import reference
 from tests.tiny import ARCHITECTURES, PADDED, PRECISIONS, VOCABULARY, error, make_model
+from tests.transformed import transform
 from utils.data.batching.packing import collate
 from utils.data.examples import Examples
 from utils.model.comparison import choose_path
-from utils.model.layers import use_fast_layers
 from utils.model.objective import Objective
 
 RANDOM = np.random.default_rng(0)
@@ -23,8 +23,9 @@ EXAMPLES = Examples.from_lists([RANDOM.integers(VOCABULARY, size=n).tolist() for
 
 def fast(model, device="cpu", dtype=torch.float32):
     model = copy.deepcopy(model)
-    use_fast_layers(model)
-    objective = Objective(model.to(device), dtype)
+    transformed = transform(model)
+    model.to(device)
+    objective = Objective(transformed, dtype)
 
     def run(batch):
         return objective(batch.to(torch.device(device)))
@@ -169,3 +170,42 @@ def test_all_blocks_and_lengths_share_one_compilation(architecture, monkeypatch)
     for chosen in ([0, 3], [0, 1, 2, 3]):
         run(collate(EXAMPLES, chosen, packed=True)).backward()
     assert 0 < len(graphs) < 6
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["gemma3", "gemma4"])
+def test_a_wrapper_has_the_softcap_of_its_text_configuration_if_it_applies_that(kind, dtype):
+    torch.manual_seed(0)
+    text = {"vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+    text |= {
+        "head_dim": 16,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "final_logit_softcapping": 30.0,
+    }
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    if kind == "gemma4":
+        text |= {
+            "global_head_dim": 16,
+            "vocab_size_per_layer_input": VOCABULARY,
+            "hidden_size_per_layer_input": 8,
+        }
+        vision = None
+    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model.lm_head.weight.data.mul_(12)
+    objective, run, notes = fast(model, dtype=dtype)
+    assert objective.chunked, notes
+    want = reference.mean_loss(model, reference.rows_of(EXAMPLES)) * EXAMPLES.loss_mask.sum()
+    got = run(collate(EXAMPLES, range(len(EXAMPLES)), objective.packed))
+    assert error(got, want) < (1e-5 if dtype == torch.float32 else 2e-3)
+
+
+def test_a_mild_cap_that_no_configuration_names_is_seen_in_bf16():
+    def cap(module, inputs, output):
+        output.logits = torch.tanh(output.logits / 30) * 30
+
+    model = make_model("llama")
+    model.register_forward_hook(cap)
+    objective, _, notes = fast(model, dtype=torch.bfloat16)
+    assert not objective.chunked and "changes its logits" in notes

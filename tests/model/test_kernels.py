@@ -11,10 +11,10 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from tests.tiny import PRECISIONS, error
 from utils.cpu.dropout import cpu_dropout
+from utils.machine import kernel_check
 from utils.model import attention
-from utils.model.kernels import gate
-from utils.model.layers import use_fast_layers
 from utils.model.loss import ChunkedHead, LogitTransform
+from utils.model.transforms.fast_layers import FastLayers
 
 LENGTHS = (5, 300, 1, 33, 128, 1030)
 
@@ -90,7 +90,7 @@ def test_attention_with_dropout_and_a_softcap_has_the_gradient_of_its_output(len
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_a_recent_card_takes_a_variable_length_kernel(dtype):
     tensors = [torch.zeros(8, heads, 64, device="cuda", dtype=dtype) for heads in (4, 2, 2)]
-    gate.allow_triton(False)
+    kernel_check.allow_triton(False)
     has_flash = dtype != torch.float32 and torch.cuda.get_device_capability() >= (8, 0)
     wanted = attention.flash if has_flash else attention.memory_efficient
     assert attention.choose_kernel(*tensors, attention.AttentionOptions(1.0)) is wanted
@@ -148,11 +148,11 @@ def test_the_loss_stays_exact_when_all_logits_are_far_from_zero(device, dtype):
 
 @pytest.mark.parametrize(("device", "dtype"), PRECISIONS)
 @pytest.mark.parametrize("kind", [nn.LayerNorm, LlamaRMSNorm, Gemma2RMSNorm])
-def test_norms_keep_their_meaning_and_stay_narrow(device, dtype, kind):
+def test_norms_keep_their_meaning_and_their_dtype(device, dtype, kind):
     torch.manual_seed(0)
     norm = kind(48)
     nn.init.normal_(norm.weight)
-    use_fast_layers(norm)
+    FastLayers().apply(norm)
     norm.to(device)
     x = torch.randn(2, 150, 48, device=device, dtype=dtype, requires_grad=True)
     with torch.autocast(device, dtype, enabled=dtype != torch.float32):

@@ -7,10 +7,13 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
+from lora import lora_layers
 from tests import reference
 from tests.runs import train_here
-from tests.tiny import error, write_model
+from tests.tiny import error, make_model, write_model
+from tests.transformed import transform
 from utils.errors import UserError
+from utils.settings import Settings
 
 STEPS = ["--lora_learning_rate", 1e-2, "--per_device_train_batch_size", 5]
 
@@ -160,3 +163,25 @@ def test_an_adapter_in_pefts_older_format_loads(flags, opt_folder, data_folder, 
     (start / "adapter_model.safetensors").unlink()
     first = train_here(*flags, "--init_adapter", start)["evaluations"][0]
     assert first["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_pefts"),
+    [
+        ({}, False),
+        ({"lora_alpha": 8.0}, True),
+        ({"use_rslora": True}, True),
+        ({"lora_init": "peft"}, True),
+        ({"lora_alpha": 8.0, "lora_init": "deepspeed_chat"}, False),
+    ],
+)
+def test_a_peft_recipe_starts_as_it_does_in_peft(flags, is_pefts):
+    ours = transform(make_model("llama"), Settings(model_name_or_path="model", lora_dim=8, **flags)).model
+    theirs = get_peft_model(
+        make_model("llama"), LoraConfig(r=8, target_modules="all-linear")
+    ).base_model.model
+    for name, layer in lora_layers(ours).items():
+        pefts = theirs.get_submodule(name).lora_A["default"].weight
+        want = pefts if is_pefts else torch.empty_like(pefts).uniform_(-(8**-0.5), 8**-0.5)
+        assert layer.lora_right_weight.abs().max().item() == pytest.approx(want.abs().max().item(), rel=0.03)
+        assert layer.lora_right_weight.std().item() == pytest.approx(want.std().item(), rel=0.12)

@@ -14,13 +14,12 @@ from tests import reference
 from tests.model.test_lora_flags import STEPS, write_adapter
 from tests.runs import DEVICE, signal_in, train_here, train_on_two_ranks
 from tests.tiny import PRECISIONS, error, make_model, write_model
+from tests.transformed import transform
 from utils.errors import Stopped, UserError
 from utils.machine.memory_plan import MemoryPlan, Workload, predict
-from utils.model import quantized
-from utils.model.loading import place
 from utils.model.size import measure
-from utils.model.trainable import choose_trainable
-from utils.output.merged import final_value
+from utils.model.transforms import quantize
+from utils.model.transforms.base import Placement
 from utils.settings import Settings
 
 pytest.importorskip("bitsandbytes")
@@ -34,9 +33,9 @@ def load_in_4bit(folder, device="cpu", dtype=torch.float32):
 
 
 def adapted(**flags):
-    model = make_model("opt")
-    choose_trainable(model, Settings(model_name_or_path="", lora_dim=4, load_in_4bit=True, **flags), None)
-    return model
+    return transform(
+        make_model("opt"), Settings(model_name_or_path="model", lora_dim=4, load_in_4bit=True, **flags)
+    )
 
 
 @pytest.mark.parametrize(
@@ -107,11 +106,12 @@ def test_a_stopped_run_resumes_bit_for_bit(layout, flags, opt_folder, tmp_path):
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(("device", "dtype"), PRECISIONS)
 @pytest.mark.parametrize("name", ["fc1", "fc2"])
-def test_a_layer_matches_plain_torch_and_keeps_no_unpacked_weight(name, device, dtype, compiled):
-    model = adapted(lora_module_name=("fc1",))
+def test_a_layer_matches_plain_torch_and_keeps_no_dequantized_weight(name, device, dtype, compiled):
+    transformed = adapted(lora_module_name=("fc1",))
+    model = transformed.model
     for layer in lora_layers(model).values():
         torch.nn.init.normal_(layer.lora_left_weight)
-    place(model, dtype, torch.device(device), None)
+    transformed.place(Placement(dtype, torch.device(device)))
     layer = getattr(model.model.decoder.layers[0], name)
     assert layer.weight.dtype == torch.uint8 and layer.weight.numel() == 64 * 128 // 2
     x = torch.randn(3, 7, layer.in_features, device=device, dtype=dtype, requires_grad=True)
@@ -130,32 +130,34 @@ def test_a_layer_matches_plain_torch_and_keeps_no_unpacked_weight(name, device, 
     ):
         got = forward(x)
     assert all(tensor.numel() < 64 * 128 for tensor in kept)
-    with quantized.unpacked(layer):
-        want = x.float() @ layer.weight.float().T + layer.bias
+    want = x.float() @ layer.storage.values(layer.weight).float().T + layer.bias
     if name == "fc1":
         want = want + x.float() @ layer.lora_right_weight @ layer.lora_left_weight / 4
     tolerance = max(1e-5, torch.finfo(dtype).eps)
     assert error(got, want) < tolerance
-    assert error(x.float() @ final_value(layer, "weight").float().T + layer.bias, want) < 1e-5
+    merged = layer.weight
+    for update in transformed.updates()[f"model.decoder.layers.0.{name}.weight"]:
+        merged = update.apply(merged)
+    assert error(x.float() @ merged.float().T + layer.bias, want) < 1e-5
     grad = torch.randn_like(got)
     pairs = zip(*(torch.autograd.grad(out, inputs, grad.to(out.dtype)) for out in (got, want)), strict=True)
     assert max(error(*pair) for pair in pairs) < tolerance
 
 
 def test_the_memory_plan_knows_the_saving():
-    model = adapted()
-    size = measure(model, 4)
+    transformed = adapted()
+    model, size = transformed.model, measure(transformed, 4)
     before = sum(p.numel() * 2 for p in model.parameters() if not p.requires_grad)
-    place(model, torch.bfloat16, torch.device("cpu"), None)
+    transformed.place(Placement(torch.bfloat16, torch.device("cpu")))
     saved = before - sum(p.nbytes for p in model.parameters() if not p.requires_grad)
     work, plan = Workload("cuda", 2, 1, 40, 30, 200, 0), MemoryPlan(200, 0, 0, False)
     planned = predict(replace(size, frozen_in_4bit=0), work, plan)[0] - predict(size, work, plan)[0]
-    room_to_unpack = 2 * 64 * 128 * 2
-    assert saved - room_to_unpack <= planned < saved and saved > 0.7 * before
+    room_to_dequantize = 2 * 64 * 128 * 2
+    assert saved - room_to_dequantize <= planned < saved and saved > 0.7 * before
 
 
 def test_without_bitsandbytes_it_is_refused_before_loading(flags, monkeypatch):
-    quantized._bitsandbytes.cache_clear()
+    quantize._bitsandbytes.cache_clear()
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(UserError, match=r"pip install bitsandbytes"):
         train_here(*flags, "--lora_dim", 4, "--load_in_4bit", "--check")

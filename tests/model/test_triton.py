@@ -8,7 +8,8 @@ from torch.nn import functional as F
 from tests.model.test_kernels import assert_same
 from tests.runs import ROOT, command, train_here
 from tests.tiny import error
-from utils.model import attention, loss, opt_block
+from utils.model import attention, loss
+from utils.model.transforms import opt_block
 
 pytestmark = pytest.mark.cuda
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -9,8 +9,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.runs import ROOT, command, launcher, logged, train_here
 from tests.tiny import make_model, write_model
+from tests.transformed import transform
 from utils.errors import UserError
-from utils.model.trainable import choose_trainable
 from utils.settings.command_line import parse_settings
 from utils.training import trainer
 
@@ -72,13 +72,31 @@ def test_help_and_mistakes_are_answered_without_torch(flag, code):
         (
             "llama",
             "--lora_dim 4 --lora_module_name q_proj v_proj --lora_learning_rate 0.2",
-            {"v_proj.lora_left_weight": 0.2, "k_proj.weight": None, "embed_tokens.weight": 1e-3},
+            {"v_proj.lora_left_weight": 0.2, "k_proj.weight": None, "embed_tokens.weight": None},
         ),
+        (
+            "llama",
+            "--lora_dim 4 --lora_module_name q_proj k_proj v_proj o_proj gate_proj up_proj down_proj",
+            {"down_proj.lora_left_weight": 5e-4, "norm.weight": None, "embed_tokens.weight": None},
+        ),
+        (
+            "llama",
+            "--lora_dim 4 --lora_module_name layers.",
+            {"norm.weight": 1e-3, "embed_tokens.weight": 1e-3},
+        ),
+        ("gpt2", "--lora_dim 4 --lora_module_name h.1.", {"wte.weight": 1e-3, "h.0.mlp.c_fc.weight": None}),
+        ("opt", "--lora_dim 4 --lora_module_name q_proj", {"embed_tokens.weight": 1e-3, "fc1.weight": None}),
+        (
+            "llama",
+            "--lora_dim 4 --lora_module_name all-linear --learning_rate 0.1",
+            {"up_proj.lora_left_weight": 0.1, "lm_head.weight": None, "embed_tokens.weight": None},
+        ),
+        ("opt-350m", "--lora_dim 4 --lora_module_name all-linear", {"project_in.lora_left_weight": 5e-4}),
     ],
 )
 def test_what_trains_and_at_which_rate(architecture, flags, expected):
     model = make_model(architecture)
-    groups = choose_trainable(model, settings_of(f"{flags} --weight_decay 0.3"), None)
+    groups = transform(model, settings_of(f"{flags} --weight_decay 0.3")).groups
     group_of = {id(parameter): group for group in groups for parameter in group.parameters}
     for ending, rate in expected.items():
         found = [p for name, p in model.named_parameters() if name.endswith(ending)]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import AttentionInterface
 
-from utils.model.kernels.gate import agrees, generation, triton_serves
+from utils.machine.kernel_check import agrees, generation, triton_serves
 from utils.model.matmul_attention import AttentionOptions, MatmulAttention, causal_mask
 
 PACKED_ATTENTION = "step1_packed"

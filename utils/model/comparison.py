@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from utils.data.batching.packing import MicroBatch, collate
 from utils.data.examples import Examples
 from utils.errors import first_line
+from utils.model.loss import ChunkedHead, LogitTransform
 from utils.model.objective import Objective
 
 # Of the size of the last hidden state. Rounding stays well under these, and a wrong position far over.
@@ -46,22 +47,35 @@ def probe_examples(examples: Examples) -> Examples:
     )
 
 
+def _transforms_logits_alike(objective: Objective, run: Run, batch: MicroBatch, head: ChunkedHead) -> bool:
+    """Tried on large made-up logits in fp32, since a softcap hardly shows on a model's own in 16 bits."""
+    made_up: list[Tensor] = []
+
+    def replace(module: nn.Module, inputs: Any, logits: Tensor) -> Tensor:
+        made_up.append(torch.linspace(-60, 90, logits.shape[-1], device=logits.device).expand_as(logits))
+        return made_up[0].clone()
+
+    model = objective.model
+    with model.get_output_embeddings().register_forward_hook(replace), _recording(model) as calls:
+        run(batch)
+    logits = calls[0][1].logits
+    rounding = max(torch.finfo(logits.dtype).eps, 1e-5)
+    return logits.shape == made_up[0].shape and relative_error(head.transform(made_up[0]), logits) <= rounding
+
+
 def _head_fault(objective: Objective, run: Run, batch: MicroBatch) -> str | None:
     model = objective.model
     if objective.head is None:
         return "its head is not a plain linear layer"
-    with _recording(model.get_output_embeddings()) as head_calls, _recording(model) as model_calls:
+    with _recording(model.get_output_embeddings()) as head_calls:
         own_loss = run(batch)
     if len(head_calls) != 1 or model.base_model is model:
         return "it does not apply its head once, to its decoder's output"
-    (own_hidden, *_), raw_logits = head_calls[0]
-    rounding = max(4 * torch.finfo(objective.dtype).eps, 1e-5)
-    logits = model_calls[0][1].logits
-    if (
-        logits.shape != raw_logits.shape
-        or relative_error(objective.head.transform(raw_logits), logits) > rounding
-    ):
-        return "it changes its logits after the head"
+    if not _transforms_logits_alike(objective, run, batch, objective.head):
+        objective.head.transform = LogitTransform()  # some wrappers ignore what their text model configures
+        if not _transforms_logits_alike(objective, run, batch, objective.head):
+            return "it changes its logits after the head"
+    own_hidden, rounding = head_calls[0][0][0], max(4 * torch.finfo(objective.dtype).eps, 1e-5)
     objective.chunked = True
     with _recording(objective.head) as calls:
         loss = run(batch)

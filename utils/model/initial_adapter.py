@@ -2,6 +2,7 @@
 
 import pickle
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from utils.settings.adapter_config import read_adapter_config
 
 PEFT_PREFIX = "base_model.model."
 WEIGHTS_NAME = "adapter_model.safetensors"
+TOKEN_ROWS_KEY = ".token_adapter.trainable_tokens_delta"  # the rows themselves, despite the name
 ON_4BIT = {"base_quantization": "nf4"}
 _FACTORS = {".lora_A.weight": ".lora_right_weight", ".lora_B.weight": ".lora_left_weight"}
 _OTHER_MODEL = "Give the model that the adapter was trained on, and --add_eot_token if it had that flag."
@@ -27,8 +29,31 @@ def was_trained_in_4bit(folder: Path) -> bool:
         return ON_4BIT.items() <= (opened.metadata() or {}).items()
 
 
-def read_adapter(folder: Path) -> dict[str, Tensor]:
-    """Its tensors, under our names and in our layout."""
+@dataclass(frozen=True)
+class InitialAdapter:
+    folder: Path
+    tensors: dict[str, Tensor]  # under our names and in our layout
+    token_rows: dict[str, tuple[list[int], Tensor]]  # by module: the ids of single trained rows, and the rows
+
+    @property
+    def token_ids(self) -> list[int]:
+        return sorted({token for ids, _ in self.token_rows.values() for token in ids})
+
+
+def _token_ids(folder: Path, module: str, count: int) -> list[int]:
+    listed = read_adapter_config(folder).get("trainable_token_indices")
+    if isinstance(listed, dict):  # a tied head has the rows of the embeddings
+        listed = next(
+            (ids for key, ids in listed.items() if module.endswith(key)), next(iter(listed.values()), None)
+        )
+    if not (
+        isinstance(listed, list) and len(listed) == count and all(type(i) is int and i >= 0 for i in listed)
+    ):
+        raise UserError(f"In {folder}, trainable_token_indices does not list the {count} rows of {module}.")
+    return listed
+
+
+def read_adapter(folder: Path) -> InitialAdapter:
     files = (folder / f"adapter_model.{suffix}" for suffix in ("safetensors", "bin"))
     path = next((file for file in files if file.is_file()), None)
     if path is None:
@@ -40,16 +65,21 @@ def read_adapter(folder: Path) -> dict[str, Tensor]:
             f"{path} is damaged, is a Git LFS pointer, or holds more than tensors.",
             "Fetch the adapter again.",
         ) from error
-    tensors = {}
+    tensors, token_rows = {}, {}
     for key, tensor in stored.items():
         name = key.removeprefix(PEFT_PREFIX).replace(".base_layer.", ".")
+        if name.endswith(TOKEN_ROWS_KEY):
+            module = name.removesuffix(TOKEN_ROWS_KEY)
+            token_rows[module] = _token_ids(folder, module, len(tensor)), tensor
+            continue
         if factor := next(filter(name.endswith, _FACTORS), None):
             name, tensor = name.removesuffix(factor) + _FACTORS[factor], tensor.transpose(0, -1)
         tensors[name] = tensor
-    return tensors
+    return InitialAdapter(folder, tensors, token_rows)
 
 
-def adapted_layers(model: Any, tensors: dict[str, Tensor], folder: Path) -> list[str]:
+def adapted_layers(model: Any, adapter: InitialAdapter) -> list[str]:
+    tensors, folder = adapter.tensors, adapter.folder
     ends = tuple(_FACTORS.values())
     layers = list(dict.fromkeys(name.rpartition(".")[0] for name in tensors if name.endswith(ends)))
     if not layers:
@@ -91,16 +121,25 @@ def _check_fit(model: Any, tensors: dict[str, Tensor], folder: Path) -> None:
             )
 
 
-def load_adapter(model: Any, tensors: dict[str, Tensor], folder: Path) -> None:
-    """On an outline, only checks. Notes what else was replaced, which the next adapter must carry too."""
-    _check_fit(model, tensors, folder)
-    replaced = set()
-    for name, tensor in tensors.items():
-        parameter = model.get_parameter(name)
+@torch.no_grad()
+def load_adapter(model: Any, adapter: InitialAdapter) -> list[Tensor]:
+    """On a meta model, only checks. Returns the parameters that it replaced whole."""
+    _check_fit(model, adapter.tensors, adapter.folder)
+    replaced = [model.get_parameter(name) for name in adapter.tensors]
+    for parameter, tensor in zip(replaced, adapter.tensors.values(), strict=True):
         if not parameter.is_meta:
             parameter.data = tensor.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-        if not name.endswith(tuple(_FACTORS.values())):
-            replaced.add(id(parameter))
-    for module in model.modules():
-        if names := [n for n, p in module.named_parameters(recurse=False) if id(p) in replaced]:
-            module.from_adapter = names
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    weights = {name: module.weight for name, module in model.named_modules() if module in tables}
+    for name, (ids, rows) in adapter.token_rows.items():
+        if name not in weights or rows.shape[1:] != weights[name].shape[1:]:
+            raise UserError(
+                f"The adapter in {adapter.folder} has rows of {name} that do not fit.", _OTHER_MODEL
+            )
+        if not weights[name].is_meta:
+            weights[name].data = (
+                weights[name]
+                .data.to(torch.float32, copy=True)
+                .index_copy_(0, torch.tensor(ids), rows.float())
+            )
+    return replaced

@@ -11,7 +11,8 @@ from torch.nn import functional as F
 
 from lora import compute_dtype, matmul, matmul_as, operand, supports_fp32_output
 from utils.cpu.heap import recycled_empty
-from utils.model.kernels.gate import agrees, triton_serves
+from utils.machine.kernel_check import agrees, triton_serves
+from utils.model.transforms.token_rows import TrainedRows
 
 _VOCABULARY_MULTIPLE = 8  # tensor cores need rows of logits that are aligned
 _CPU_SOFTMAX_ELEMENTS = 2**19  # what stays in a core's cache between passes
@@ -29,6 +30,7 @@ class LogitTransform:
 
     @classmethod
     def of(cls, config: Any) -> "LogitTransform":
+        config = config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (
             getattr(config, "logits_scaling", None) or 1.0
         )
@@ -69,8 +71,8 @@ def _triton_loss_is_right(vocabulary: int, dtype: torch.dtype, device: torch.dev
     def results(softmax: Softmax, logits: Tensor) -> tuple[Tensor, Tensor]:
         labels = torch.tensor([0, vocabulary - 1, vocabulary // 2], device=logits.device)
         gradient = torch.empty_like(logits)[:, :vocabulary]
-        wide = logits.detach().float()[:, :vocabulary]
-        return softmax(wide, labels, gradient, LogitTransform()), gradient
+        in_fp32 = logits.detach().float()[:, :vocabulary]
+        return softmax(in_fp32, labels, gradient, LogitTransform()), gradient
 
     shape = (3, vocabulary + -vocabulary % _VOCABULARY_MULTIPLE)
     return agrees(
@@ -78,7 +80,7 @@ def _triton_loss_is_right(vocabulary: int, dtype: torch.dtype, device: torch.dev
     )
 
 
-def _narrow_copy(weight: Tensor, dtype: torch.dtype) -> Tensor:
+def _cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
     if weight.dtype == dtype:
         return operand(weight, dtype)
     return recycled_empty(weight.shape, dtype, weight.device).copy_(weight)
@@ -90,14 +92,14 @@ def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, may_shift: bool
     elif hidden.dtype == torch.float32 or not may_shift:
         logits = matmul(hidden, weight.T)
     else:
-        # This product is rounded to 16 bits, which moves GPT-2's logits, near -100, by up to 0.25.
+        # This matmul is rounded to 16 bits, which moves GPT-2's logits, near -100, by up to 0.25.
         # Softmax ignores a shift, so centre each row before that rounding.
         centre = hidden @ weight[:: max(1, len(weight) // 64)].mean(0, keepdim=True).T
         logits = torch.addmm(-centre, hidden, weight.T)
     return logits if bias is None else logits.add_(bias)
 
 
-def _add_product(total: Tensor, gradient: Tensor, hidden: Tensor) -> None:
+def _add_matmul(total: Tensor, gradient: Tensor, hidden: Tensor) -> None:
     """total += gradient.T @ hidden, with no temporary as large as the head."""
     if total.is_cuda and total.dtype == hidden.dtype:
         total.addmm_(gradient.T, hidden)
@@ -118,13 +120,14 @@ class _ChunkedLoss(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        token_rows: Tensor | None,
         labels: Tensor,
         head: "ChunkedHead",
         train: bool,
     ) -> Tensor:
-        needs_hidden, needs_weight, needs_bias = (train and need for need in ctx.needs_input_grad[:3])
+        needs_hidden, needs_weight, needs_bias, needs_rows = (train and n for n in ctx.needs_input_grad[:4])
         vocabulary = len(weight)
-        matrix = _narrow_copy(weight, hidden.dtype)
+        matrix = _cast(weight, hidden.dtype)
         filling = -vocabulary % _VOCABULARY_MULTIPLE if hidden.is_cuda else 0
         matrix = F.pad(matrix, (0, 0, 0, filling)) if filling else matrix
         shift = F.pad(bias, (0, filling)) if bias is not None else None
@@ -137,6 +140,7 @@ class _ChunkedLoss(torch.autograd.Function):
             recycled_empty(matrix.shape, torch.float32, hidden.device).zero_() if needs_weight else None
         )
         d_bias = hidden.new_zeros(vocabulary, dtype=torch.float32) if needs_bias else None
+        d_rows = torch.zeros_like(token_rows) if needs_rows and token_rows is not None else None
         chunks = max(1, -(-len(hidden) // head.tokens_per_chunk))
         size = max(1, -(-len(hidden) // chunks))
         for start in range(0, len(hidden), size):
@@ -154,15 +158,18 @@ class _ChunkedLoss(torch.autograd.Function):
             if d_hidden is not None:
                 d_hidden[start : start + size] = matmul(gradient, matrix)
             if d_weight is not None:
-                _add_product(d_weight, gradient, rows)
+                _add_matmul(d_weight, gradient, rows)
             if d_bias is not None:
                 d_bias += gradient[:, :vocabulary].sum(0, dtype=torch.float32)
+            if d_rows is not None and head.rows:
+                d_rows += (gradient.index_select(1, head.rows.token_ids).T.float() @ rows.float()).flatten()
             del gradient
         # Autograd adds a tied embedding's gradient in place, but not to a view.
         ctx.gradients = [
             d_hidden,
             d_weight[:vocabulary] if filling and d_weight is not None else d_weight,
             d_bias,
+            d_rows,
         ]
         return loss
 
@@ -178,14 +185,19 @@ class _ChunkedLoss(torch.autograd.Function):
 class ChunkedHead(nn.Module):
     """Shares a linear head's parameters. As a module, it makes ZeRO-3 gather them once for all chunks."""
 
-    def __init__(self, head: nn.Linear, transform: LogitTransform) -> None:
+    def __init__(self, head: nn.Linear, transform: LogitTransform, rows: TrainedRows | None = None) -> None:
         super().__init__()
         self.weight, self.bias = head.weight, head.bias
-        self.transform = transform
+        self.transform, self.rows = transform, rows
+        self.token_row = rows.values if rows else None
         self.tokens_per_chunk = 512
 
     def forward(self, hidden: Tensor, labels: Tensor, alias: Tensor | None = None) -> Tensor:
         weight = self.weight if alias is None else alias
         hidden = operand(hidden, compute_dtype(self.weight))
+        if self.rows:
+            self.rows.write_into(self.weight.data)
         with torch.autocast(hidden.device.type, enabled=False):
-            return _ChunkedLoss.apply(hidden, weight, self.bias, labels, self, torch.is_grad_enabled())
+            return _ChunkedLoss.apply(
+                hidden, weight, self.bias, self.token_row, labels, self, torch.is_grad_enabled()
+            )

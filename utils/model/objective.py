@@ -9,9 +9,8 @@ from torch.nn import functional as F
 from lora import is_partitioned
 from utils.data.batching.packing import MicroBatch
 from utils.model.attention import PACKED_ATTENTION, Packing
-from utils.model.blocks import BlockRunner
 from utils.model.loss import ChunkedHead, LogitTransform
-from utils.model.trainable import attach_token_row
+from utils.model.transforms.pipeline import TransformedModel
 
 
 def _use_sparse_embeddings(model: Any) -> bool:
@@ -29,18 +28,19 @@ def _use_sparse_embeddings(model: Any) -> bool:
 class Objective(nn.Module):
     """Starts on the model's own forward pass. `choose_path` turns on what it finds to be exact."""
 
-    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+    def __init__(self, transformed: TransformedModel, dtype: torch.dtype) -> None:
         super().__init__()
+        model = transformed.model
         self.model, self.dtype = model, dtype
-        self.blocks = BlockRunner(model)
+        self.blocks = transformed.blocks
         self.packed = self.chunked = False
         self.last_packing: Packing | None = None
         # transformers has no public way to read this.
         self._own_attention = model.config._attn_implementation
         head = model.get_output_embeddings()
-        self.head = ChunkedHead(head, LogitTransform.of(model.config)) if type(head) is nn.Linear else None
-        if self.head is not None and hasattr(head, "token_row"):
-            attach_token_row(self.head, head.token_id, head.token_row)
+        self.head: ChunkedHead | None = None
+        if type(head) is nn.Linear:
+            self.head = ChunkedHead(head, LogitTransform.of(model.config), transformed.token_rows.of_head)
         self._sparse_embeddings = _use_sparse_embeddings(model)
 
     def set_packed(self, packed: bool) -> None:

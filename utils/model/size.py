@@ -1,15 +1,15 @@
-"""The figures that a model's memory and speed follow from, read off its outline."""
+"""The figures that a model's memory and speed follow from, read off its meta model."""
 
 from typing import Any
 
 from torch import nn
 
-from lora import is_conv1d, is_linear, lora_layers
+from lora import LinearLayer_LoRA, lora_layers
 from utils.machine.memory_plan import ModelSize
 from utils.machine.report import MatmulShape
 from utils.model.blocks import find_blocks
-from utils.model.prepacked import weights_to_prepack
-from utils.model.quantized import layers_to_pack
+from utils.model.transforms.fast_layers import StoredLayer
+from utils.model.transforms.pipeline import TransformedModel
 
 _PROBE_ROWS = 8192  # DeepSpeed-Chat's 16 examples of 512 tokens
 
@@ -17,11 +17,8 @@ _PROBE_ROWS = 8192  # DeepSpeed-Chat's 16 examples of 512 tokens
 def _matrices(module: nn.Module) -> list[tuple[int, int, Any]]:
     """Inputs, outputs and the layer, for each linear layer."""
     layers: list[Any] = list(module.modules())
-    return [
-        (layer.nx, layer.nf, layer) if is_conv1d(layer) else (layer.in_features, layer.out_features, layer)
-        for layer in layers
-        if is_linear(layer) or hasattr(layer, "lora_scaling")
-    ]
+    linear = (layer for layer in layers if isinstance(layer, nn.Linear | StoredLayer))
+    return [(layer.in_features, layer.out_features, layer) for layer in linear]
 
 
 def matmul_shapes(model: nn.Module, rank: int) -> tuple[MatmulShape, ...]:
@@ -30,7 +27,7 @@ def matmul_shapes(model: nn.Module, rank: int) -> tuple[MatmulShape, ...]:
         # A head only ever sees a chunk of the rows.
         rows = min(_PROBE_ROWS, max(256, 2**25 // outputs // 256 * 256))
         matmuls.append(MatmulShape(rows, inputs, outputs, layer.bias is not None))
-        if hasattr(layer, "lora_scaling"):
+        if isinstance(layer, LinearLayer_LoRA):
             matmuls += [
                 MatmulShape(rows, inputs, rank, False),
                 MatmulShape(rows, rank, outputs, layer.bias is not None),
@@ -38,7 +35,8 @@ def matmul_shapes(model: nn.Module, rank: int) -> tuple[MatmulShape, ...]:
     return tuple(dict.fromkeys(matmuls))
 
 
-def measure(model: Any, rank: int) -> ModelSize:
+def measure(transformed: TransformedModel, rank: int) -> ModelSize:
+    model = transformed.model
     config = model.config.get_text_config()
     blocks = find_blocks(model)[1]
     block, hidden, heads = blocks[-1], config.hidden_size, getattr(config, "num_attention_heads", 1)
@@ -77,7 +75,7 @@ def measure(model: Any, rank: int) -> ModelSize:
         or bool(getattr(config, "attn_logit_softcapping", None)),
         vocabulary=len(head.weight),
         head_parameters=head.weight.numel(),
-        head_trains=head.weight.requires_grad or hasattr(head, "token_row"),
-        frozen_in_4bit=sum(layer.weight.numel() for layer in layers_to_pack(model)),
-        frozen_in_blocks=sum(weight.numel() for weight in weights_to_prepack(model)),
+        head_trains=head.weight.requires_grad,
+        frozen_in_4bit=sum(layer.weight.numel() for layer in transformed.quantize.layers.values()),
+        frozen_in_blocks=sum(layer.weight.numel() for layer in transformed.prepack.layers),
     )

@@ -3,35 +3,22 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
-from torch import Tensor, nn
+from torch import Tensor
 
-from lora import LinearLayer_LoRA, gathered
+from lora import gathered
 from utils.model.blocks import find_blocks
-from utils.model.quantized import unpacked
-from utils.model.trainable import with_token_row
+from utils.model.transforms.pipeline import TransformedModel
 
 SHARD_BYTES = 2**30
 _OURS = ("lora_right_weight", "lora_left_weight", "token_row", "weight_scales")
 
 
-def final_value(module: nn.Module, name: str) -> Tensor:
-    """A parameter as a plain model needs it. Under ZeRO-3, gather the module first."""
-    if name != "weight":
-        return getattr(module, name).detach()
-    if hasattr(module, "token_row"):
-        return with_token_row(module, torch.float32)
-    with unpacked(module):
-        return (
-            module.merged_weight() if isinstance(module, LinearLayer_LoRA) else getattr(module, name).detach()
-        )
-
-
-def _shards(model: nn.Module, dtype: torch.dtype, keep: bool) -> Iterator[dict[str, Tensor]]:
+def _shards(transformed: TransformedModel, dtype: torch.dtype, keep: bool) -> Iterator[dict[str, Tensor]]:
     """Cut between blocks, because transformers may rearrange the tensors within one as it saves."""
+    model, updates = transformed.model, transformed.updates()
     blocks = set(find_blocks(model)[1])
     saved, seen = set(model.state_dict(keep_vars=True)), set()
     shard: dict[str, Tensor] = {}
@@ -46,16 +33,19 @@ def _shards(model: nn.Module, dtype: torch.dtype, keep: bool) -> Iterator[dict[s
                 # A tied weight is saved once.
                 if keep and key in saved and name not in _OURS and id(tensor) not in seen:
                     seen.add(id(tensor))
-                    value = final_value(module, name)
+                    value = tensor.detach()
+                    for update in updates.get(key, ()):
+                        value = update.apply(value)
                     shard[key] = value.to("cpu", dtype if name in own else value.dtype, copy=True)
     yield shard
 
 
 @torch.no_grad()
-def save_merged(model: Any, dtype: torch.dtype, folder: Path | None) -> None:
+def save_merged(transformed: TransformedModel, dtype: torch.dtype, folder: Path | None) -> None:
     """Every rank calls this, for ZeRO-3's sake; all but one give no folder."""
+    model = transformed.model
     parts: list[Path] = []
-    for shard in _shards(model, dtype, keep=folder is not None):
+    for shard in _shards(transformed, dtype, keep=folder is not None):
         if folder:
             scratch = folder / "shard"
             model.save_pretrained(scratch, state_dict=dict(shard), max_shard_size="1000GB")

@@ -13,8 +13,10 @@ from utils.data.tokenizing.prompt_form import recall_form
 from utils.data.tokenizing.tokenizer import end_token_id
 from utils.errors import UserError
 from utils.model.configuration import position_limit
-from utils.model.loading import DTYPES, check_token_ids, grow_embeddings, open_model, place
-from utils.model.trainable import choose_trainable
+from utils.model.loading import DTYPES, check_token_ids, open_model
+from utils.model.transforms.base import Placement
+from utils.model.transforms.pipeline import TransformedModel
+from utils.model.transforms.trainable import Choices
 from utils.prompts.flags import PromptEvalFlags
 from utils.prompts.generator import TextGenerator
 
@@ -31,14 +33,15 @@ def _load(generator: TextGenerator, dtype_name: str, device: torch.device) -> An
     model = open_model(generator.config, generator.settings)
     slow = model.dtype == torch.float16 and device.type == "cpu"
     dtype = DTYPES.get(dtype_name, torch.float32 if slow else model.dtype)
-    if generator.settings.init_adapter:
-        grow_embeddings(model, max(recall_form(generator.tokenizer)[1], default=0))
-        choose_trainable(model, generator.settings, eot_token_id=None)
-    elif getattr(generator.config, "quantization_config", None):
+    if getattr(generator.config, "quantization_config", None) and not generator.settings.init_adapter:
         return model.eval()  # transformers has placed it, and its tensors take no other dtype
-    else:
-        model.requires_grad_(False)
-    place(model, dtype, device, partition=None)
+    model.requires_grad_(False)
+    # An adapter of release 0.1.0 holds whole embeddings, which may have grown by its end token.
+    stops = recall_form(generator.tokenizer)[1] if generator.settings.init_adapter else []
+    grown = [token for token in stops if token >= len(model.get_input_embeddings().weight)]
+    TransformedModel(model, generator.settings, Choices(adapters_only=True), grown).place(
+        Placement(dtype, device)
+    )
     return model.eval()
 
 

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from lora import make_model_gradient_checkpointing_compatible
 from utils.errors import UserError
 from utils.model.blocks import find_blocks
-from utils.model.trainable import ParameterGroup
+from utils.model.transforms.trainable import ParameterGroup
 from utils.training.engine_config import Config
 
 MOMENTS = ("exp_avg", "exp_avg_sq")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from utils.cpu.prepack import prepacking_serves
 from utils.data.batching.steps import training_steps
 from utils.data.prepare import PreparedData
 from utils.machine import memory
@@ -17,7 +18,6 @@ from utils.machine.memory_plan import (
     predict,
     prepack_if_roomy,
 )
-from utils.model.prepacked import prepacking_serves
 from utils.settings import Settings
 from utils.training.distributed import Communicator
 

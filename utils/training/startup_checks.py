@@ -1,6 +1,7 @@
 """Before the first step: prove the fast paths exact, and the memory plan sufficient."""
 
 import logging
+import math
 
 import torch
 
@@ -8,21 +9,39 @@ from utils.cpu import heap
 from utils.data.batching.packing import MicroBatch
 from utils.data.examples import Examples
 from utils.data.prepare import PreparedData
-from utils.errors import first_line
-from utils.machine import memory
+from utils.errors import UserError, first_line
+from utils.machine import kernel_check, memory
 from utils.model.comparison import choose_path, probe_examples, relative_error
-from utils.model.kernels import gate
-from utils.model.opt_block import has_scheduled_blocks
+from utils.model.transforms.opt_block import has_scheduled_blocks
 from utils.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 # On a CPU the trial costs seconds, so it is kept for plans that use more than this share of the memory.
 _TIGHT = 0.8
+_RANGE_TOKENS = 128
 # In parameters times tokens. Our kernels take seconds to compile, once, and are kept from smoke tests
 # only. torch.compile takes up to a minute and gains 7%, which a quarter of an hour on an H100 repays.
 _WORK_FOR_KERNELS = 1e14
 _WORK_FOR_COMPILING = 1e17
+
+
+class Fp16Overflow(UserError):
+    """The model's own forward pass is not finite in fp16, as with Gemma 3."""
+
+
+@torch.no_grad()
+def _require_fp16_range(trainer: Trainer, examples: Examples) -> None:
+    """First of all, because every comparison would fail on such a model, and blame something else."""
+    trainer.objective.eval()
+    starts = Examples.from_lists(
+        [examples[i][0][:_RANGE_TOKENS].tolist() for i in range(min(4, len(examples)))]
+    )
+    loss = sum(trainer.engine(trainer.batch(starts, [index])) for index in range(len(starts)))
+    if trainer.comm.all_reduce_any(not math.isfinite(loss)):
+        raise Fp16Overflow(
+            "This model's activations overflow fp16 before any training.", "Use --dtype auto, bf16 or fp32."
+        )
 
 
 def _try_worst_batch(trainer: Trainer, examples: Examples) -> bool:
@@ -101,7 +120,9 @@ def run_startup_checks(
         return trainer.engine(batch.to(comm.device))
 
     work = (size.frozen + size.trainable) * tokens
-    gate.allow_triton(work > _WORK_FOR_KERNELS if compile_blocks is None else compile_blocks)
+    kernel_check.allow_triton(work > _WORK_FOR_KERNELS if compile_blocks is None else compile_blocks)
+    if trainer.objective.dtype == torch.float16:
+        _require_fp16_range(trainer, data.train)
     longest = max(trainer.planning.work.longest, int(data.eval.lengths.max(initial=0)))
     for note in choose_path(trainer.objective, run, data.train, longest, comm.all_reduce_any):
         log.info(note)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from utils.machine.kernel_check import agrees, triton_serves
 from utils.model.attention import Packing, packed_attention
-from utils.model.kernels.gate import agrees, triton_serves
+from utils.model.transforms.base import Transform
 
 _WIDEST = 8192  # a row must fit one program's registers
 
@@ -75,7 +76,7 @@ def _forward(block: Any, hidden_states: Tensor, **keywords: Any) -> Tensor:
     return _sublayer(block, block.final_layer_norm, feed_forward, hidden_states)
 
 
-def _opt_blocks(model: nn.Module) -> list[nn.Module]:
+def _opt_blocks(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if type(module).__name__ == "OPTDecoderLayer"]
 
 
@@ -83,7 +84,9 @@ def has_scheduled_blocks(model: nn.Module) -> bool:
     return bool(_opt_blocks(model))
 
 
-def use_scheduled_opt_blocks(model: nn.Module) -> None:
+class FusedOptBlocks(Transform):
     """Unpacked input still takes the block's own code, with which the start-up comparison checks ours."""
-    for block in _opt_blocks(model):
-        block.forward = MethodType(_forward, block)
+
+    def apply(self, model: Any) -> None:
+        for block in _opt_blocks(model):
+            block.forward = MethodType(_forward, block)

@@ -1,0 +1,1 @@
+"""All that is done to a transformers model to train it, as one ordered list of transforms."""

@@ -1,0 +1,84 @@
+"""The transforms in their order, and the model that has been through them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from utils.cpu.heap import drop_file_pages
+from utils.model.transforms.adapters import Adapters
+from utils.model.transforms.base import PeftAdapter, Placement, Transform, Update
+from utils.model.transforms.block_runner import BlockRunner
+from utils.model.transforms.fast_layers import FastLayers
+from utils.model.transforms.opt_block import FusedOptBlocks
+from utils.model.transforms.prepack import Prepack
+from utils.model.transforms.quantize import Quantize
+from utils.model.transforms.siblings import JoinSiblings
+from utils.model.transforms.token_rows import GrowEmbeddings, TokenRows
+from utils.model.transforms.trainable import Choices, parameter_groups
+from utils.settings import Settings
+
+
+class TransformedModel:
+    """Changes `model` in place. On the meta device, that shows what a run would train and hold."""
+
+    def __init__(
+        self, model: Any, settings: Settings, choices: Choices, new_token_ids: Sequence[int] = ()
+    ) -> None:
+        self.model, self.choices = model, choices
+        self.adapters = Adapters(settings, choices.adapters_only)
+        self.token_rows = TokenRows([*new_token_ids, *choices.untrained_token_ids], self.adapters)
+        self.quantize = Quantize(settings.load_in_4bit, self.adapters)
+        self.prepack = Prepack(self.quantize)
+        self.blocks = BlockRunner()
+        self.transforms: list[Transform] = [
+            GrowEmbeddings(new_token_ids, settings.init_adapter),
+            self.adapters,
+            self.token_rows,  # of the embeddings that the adapters left frozen
+            FastLayers(),
+            self.quantize,  # these two give a storage to the layers that the ones above made
+            self.prepack,
+            JoinSiblings(),
+            FusedOptBlocks(),
+            self.blocks,  # last, since it wraps whichever forward pass a block has by then
+        ]
+        for transform in self.transforms:
+            transform.apply(model)
+        self.groups = parameter_groups(model, settings, choices.adapters_only)
+
+    def place(self, placement: Placement) -> None:
+        """One weight at a time. Frozen ones take the placement's dtype, and trainable ones fp32."""
+        placed = {id(weight) for transform in self.transforms for weight in transform.place(placement)}
+        device = placement.device
+        for parameter in (p for p in self.model.parameters() if id(p) not in placed):
+            stored = parameter.data
+            frozen_dtype = placement.dtype if stored.is_floating_point() else stored.dtype
+            dtype = torch.float32 if parameter.requires_grad else frozen_dtype
+            # Moved first, because a GPU converts far faster than the host.
+            parameter.data = stored.to(device).to(dtype, copy=device.type == "cpu").contiguous()
+            drop_file_pages(stored)
+            if placement.partition:
+                placement.partition(parameter)
+        for module in self.model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(device, copy=True))
+
+    def release(self) -> None:
+        for transform in self.transforms:
+            transform.release()
+
+    def updates(self) -> dict[str, list[Update]]:
+        """For each base tensor that training changed, the steps from its old value to its new one."""
+        updates = defaultdict(list)
+        found = [update for transform in self.transforms for update in transform.updates()]
+        for update in sorted(found, key=lambda update: not update.first):
+            updates[update.name].append(update)
+        return dict(updates)
+
+    @torch.no_grad()
+    def peft_adapter(self, keeps_tensors: bool = True) -> PeftAdapter:
+        adapter = PeftAdapter(keeps_tensors=keeps_tensors)
+        for transform in self.transforms:
+            transform.add_to_adapter(adapter)
+        return adapter

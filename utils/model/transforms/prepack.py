@@ -1,0 +1,33 @@
+"""Gives the blocks' frozen weights oneDNN's layout, where the plan has room for that."""
+
+from typing import Any
+
+from torch import nn
+
+from utils.cpu.prepack import PrepackedStorage
+from utils.model.blocks import find_blocks
+from utils.model.transforms.base import Placement, Transform
+from utils.model.transforms.fast_layers import StoredLayer, stored_layers
+from utils.model.transforms.quantize import Quantize
+
+
+class Prepack(Transform):
+    def __init__(self, quantize: Quantize) -> None:
+        self._quantize = quantize
+        self.layers: list[StoredLayer] = []
+
+    def apply(self, model: Any) -> None:
+        quantized = set(self._quantize.layers.values())
+        layers = stored_layers(find_blocks(model)[1]).values()
+        self.layers = [layer for layer in layers if not layer.weight.requires_grad and layer not in quantized]
+
+    def place(self, placement: Placement) -> list[nn.Parameter]:
+        layers = self.layers if placement.prepack else []
+        for layer in layers:
+            layer.storage = PrepackedStorage(layer.weight, placement.dtype, layer.storage.fan_in_fan_out)
+        return [layer.weight for layer in layers]
+
+    def release(self) -> None:
+        for layer in self.layers:
+            if isinstance(layer.storage, PrepackedStorage):
+                layer.storage = layer.storage.plain()
