@@ -15,6 +15,15 @@ from utils.output.merged import save_merged
 from utils.settings import Settings
 
 _TOKENIZER_BYTES = 2**25
+_MODEL_FILES = {
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,12 @@ def bytes_to_save(size: ModelSize, settings: Settings) -> int:
     adapter = 4 * (size.trainable + 2 * size.head_parameters * size.head_trains) if settings.lora_dim else 0
     merged = (size.frozen + size.trainable) * DTYPES.get(settings.save_dtype, torch.float32).itemsize
     return adapter + merged * (not settings.save_adapter_only) + _TOKENIZER_BYTES
+
+
+def files_to_save(settings: Settings) -> set[str]:
+    """The top-level names that `export` may write, other than the shards of the weights."""
+    names = {"adapter"} if settings.lora_dim else set()
+    return names if settings.save_adapter_only else names | _MODEL_FILES
 
 
 def _prepare_generation(model: Any, stop_token_ids: Sequence[int]) -> None:
