@@ -6,9 +6,13 @@ import json
 import os
 import socket
 import sys
+from numbers import Integral
 from pathlib import Path
 
-_HERE = Path(__file__).parent
+from step1_sft.errors import UserError
+
+_HERE = Path(__file__).resolve().parent
+# The wheel holds the checkout's programs in app/.
 APP = _HERE / "app" if (_HERE / "app").is_dir() else _HERE.parent
 USAGE = """\
 step1-sft [--num_gpus N] FLAGS   fine-tune, on N GPUs of this machine
@@ -16,7 +20,13 @@ step1-sft prompt_eval FLAGS      compare two models' answers
 """
 
 
-def _launcher(ranks: int, parser: argparse.ArgumentParser) -> list[str]:
+def check_num_gpus(count: object) -> int:
+    if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 1:
+        raise UserError(f"num_gpus must be a whole number of at least 1, not {count!r}.")
+    return int(count)
+
+
+def _launcher(ranks: int) -> list[str]:
     """What the deepspeed command starts on a node. That command would ignore CUDA_VISIBLE_DEVICES."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None:
@@ -25,7 +35,7 @@ def _launcher(ranks: int, parser: argparse.ArgumentParser) -> list[str]:
         # The launcher sets the variable from this list, so "no GPU" needs a name for each rank.
         devices = ["-1"] * ranks if visible in ("", "-1") else visible.split(",")
     if len(devices) < ranks:
-        parser.error(f"{ranks} ranks were asked for, but CUDA_VISIBLE_DEVICES names fewer GPUs")
+        raise UserError(f"{ranks} ranks were asked for, but CUDA_VISIBLE_DEVICES names fewer GPUs.")
     world = base64.urlsafe_b64encode(json.dumps({"localhost": devices[:ranks]}).encode()).decode()
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
@@ -34,20 +44,23 @@ def _launcher(ranks: int, parser: argparse.ArgumentParser) -> list[str]:
     return ["-P", "-m", "deepspeed.launcher.launch", *options]
 
 
+def training_arguments(flags: list[str], ranks: int) -> list[str]:
+    """The interpreter's arguments for a run on this machine."""
+    return [*(_launcher(ranks) if ranks > 1 else ()), str(APP / "main.py"), *flags]
+
+
 def python_arguments(arguments: list[str]) -> list[str]:
     if arguments[:1] == ["prompt_eval"]:
         return [str(APP / "prompt_eval.py"), *arguments[1:]]
     parser = argparse.ArgumentParser("step1-sft", USAGE, add_help=False, allow_abbrev=False)
     parser.add_argument("--num_gpus", type=int, default=1)
     given, flags = parser.parse_known_args(arguments)
-    if given.num_gpus < 1:
-        parser.error("--num_gpus must be at least 1")
-    program = [str(APP / "main.py"), *flags]
-    if {"-h", "--help"} & set(flags):
+    if wants_help := bool({"-h", "--help"} & set(flags)):
         print(USAGE, flush=True)
-    elif given.num_gpus > 1:
-        return [*_launcher(given.num_gpus, parser), *program]
-    return program
+    try:
+        return training_arguments(flags, 1 if wants_help else check_num_gpus(given.num_gpus))
+    except UserError as error:
+        parser.error(str(error))
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -11,13 +12,15 @@ import pytest
 from tests.runs import ROOT, command
 
 
+def install(*arguments):
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile"]
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", *offline, *arguments], check=True)
+
+
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
-    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile"]
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "-q", *offline, "--target", folder, ROOT], check=True
-    )
+    install("--target", folder, ROOT)
     return folder
 
 
@@ -48,3 +51,25 @@ def test_it_trains_on_two_ranks_and_compares_answers(site, flags, opt_folder, tm
     (tmp_path / "prompts.txt").write_text("w11 w12\n")
     models = ["--model_name_or_path_baseline", opt_folder, "--model_name_or_path_finetune", "out"]
     assert "w11 w12" in step1_sft("prompt_eval", *models, "--prompts", "prompts.txt", "--max_new_tokens", 3)
+
+
+def test_the_installed_package_is_typed_and_finds_its_trainer(site, tmp_path):
+    program = "import step1_sft; step1_sft.train(model_name_or_path='m', data_path=[{'text': 'a'}], r=8)"
+    done = command("-c", program, env={"PYTHONPATH": str(site)}, cwd=tmp_path)
+    assert "UserError: r is not a setting. Use lora_dim instead." in done.stderr
+    assert (site / "step1_sft/py.typed").exists()
+
+
+def test_an_editable_install_follows_the_checkout_and_adds_one_package(tmp_path):
+    checkout = tmp_path / "checkout"
+    for name in ("step1_sft", "scripts", "utils"):
+        shutil.copytree(ROOT / name, checkout / name)
+    for name in ("pyproject.toml", "README.md", "main.py", "lora.py"):
+        shutil.copy(ROOT / name, checkout)
+    install("--target", tmp_path / "site", "--editable", checkout)
+    (checkout / "main.py").write_text("print('edited')")
+    program = (
+        "import site, importlib.util as u; site.addsitedir('site'); import step1_sft\n"
+        "print([*filter(u.find_spec, ('utils', 'lora', 'main'))], flush=True); step1_sft.main()"
+    )
+    assert command("-c", program, cwd=tmp_path).stdout.split() == ["[]", "edited"]

@@ -7,6 +7,8 @@ import re
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 from tqdm import tqdm
@@ -16,6 +18,8 @@ from utils.machine.diagnosis import explain_cuda_error
 from utils.machine.ranks import Ranks
 
 _WAIT_FOR_FIRST_RANK_SECONDS = 5
+# Set by step1_sft.train, which raises the message that it finds in this file.
+_ERROR_FILE_VARIABLE = "STEP1_SFT_ERROR_FILE"
 _LOST_RANK = re.compile(r"Connection (closed|reset) by peer|remote process exited|gloo.*Broken pipe")
 
 
@@ -44,18 +48,32 @@ def end_process(code: int, ranks: Ranks) -> NoReturn:
     sys.exit(code)
 
 
-def _fail(message: str, code: int, ranks: Ranks) -> NoReturn:
+def _let_first_rank_speak(ranks: Ranks) -> None:
     if ranks.local_rank:
         # Ranks usually fail alike. The launcher then ends this one, and the message appears once.
         time.sleep(_WAIT_FOR_FIRST_RANK_SECONDS)
+
+
+def _fail(message: str, code: int, ranks: Ranks) -> NoReturn:
+    _let_first_rank_speak(ranks)
     print(message, file=sys.stderr, flush=True)
     end_process(code, ranks)
 
 
+def _refuse(error: UserError, ranks: Ranks) -> NoReturn:
+    if path := os.environ.get(_ERROR_FILE_VARIABLE):
+        _let_first_rank_speak(ranks)
+        with suppress(OSError):
+            Path(path).write_text(str(error), "utf-8", "backslashreplace")
+            end_process(1, ranks)
+    _fail(f"Error: {error}", 1, ranks)
+
+
 def run_and_explain(run: Callable[[Ranks], None]) -> None:
     """What the user can put right ends in a few lines. Anything else is our bug, and keeps its traceback."""
-    ranks = Ranks.from_environment()
+    ranks = Ranks()
     try:
+        ranks = Ranks.from_environment()
         run(ranks)
     except KeyboardInterrupt:
         _fail("Interrupted.", 130, ranks)
@@ -70,6 +88,6 @@ def run_and_explain(run: Callable[[Ranks], None]) -> None:
         explained = error if isinstance(error, UserError) else explain_cuda_error(error)
         if explained is None:
             raise
-        _fail(f"Error: {explained}", 1, ranks)
+        _refuse(explained, ranks)
     if ranks.world_size > 1:
         end_process(0, ranks)
