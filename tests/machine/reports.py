@@ -8,6 +8,7 @@ FOUNDING_ERROR = (
     "CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling cublasLtMatmul with transpose_mat1 1 "
     "transpose_mat2 0 m 2048 n 8192 k 2048 mat1_ld 2048 mat2_ld 2048 result_ld 2048 abcType 2 computeType 68"
 )
+NOT_SUPPORTED = "CUDA driver error: operation not supported"
 FOUNDING_MATMUL = MatmulShape(8192, 2048, 2048, bias=True)
 OWN = ("/venv/nvidia/cu13/lib/libcublas.so.13", "/venv/nvidia/cu13/lib/libcublasLt.so.13")
 MIXED = (OWN[0], "/usr/local/cuda/lib64/libcublasLt.so.13.0.2.14")

@@ -7,7 +7,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from tests.machine.reports import FOUNDING_ERROR, HEALTHY, MIXED
+from tests.machine.reports import FOUNDING_ERROR, HEALTHY, MIXED, NOT_SUPPORTED
 from utils.machine.report import REPORT_MARK
 
 ROOT = Path(__file__).parents[2]
@@ -40,7 +40,9 @@ def main(fault):
         signal.pause()
     if fault == "crash" or (fault == "crash in Lt" and uses_lt):
         os.kill(os.getpid(), signal.SIGKILL)
-    if fault == "toolkit" and uses_toolkit:
+    if fault == "vGPU" and any("True" in value for name, value in os.environ.items() if "ALLOC_CONF" in name):
+        say(error=NOT_SUPPORTED)
+    elif fault == "toolkit" and uses_toolkit:
         say(error=FOUNDING_ERROR, libraries=MIXED)
     elif fault in ("always", dtype) or (fault == "Lt" and uses_lt):
         say(error=FOUNDING_ERROR)

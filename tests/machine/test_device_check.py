@@ -94,6 +94,42 @@ def test_each_of_too_many_ranks_is_refused():
             check("none", ranks=Ranks(rank, 2, rank, 2))
 
 
+def test_a_task_that_sees_only_its_own_gpu_uses_that_one():
+    assert check("none", ranks=Ranks(3, 4, 3, 4, gpus_per_task=1)).index == 0
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, {"PYTORCH_ALLOC_CONF": "expandable_segments:False"}),
+        (
+            {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64,expandable_segments: True"},
+            {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64,expandable_segments:False"},
+        ),
+    ],
+    ids=["our default", "the user's own"],
+)
+def test_a_vgpu_restarts_with_fixed_segments_before_torch_could_be_imported(given, expected):
+    program = """
+import json, os, platform
+from tests.machine.scripted_probe import scripted
+from utils.machine.allocator import configure_torch_allocators
+from utils.machine.device_check import DeviceCheck
+from utils.machine.ranks import Ranks
+platform.release = lambda: "not WSL"
+configure_torch_allocators()
+at_import = {name: value for name, value in os.environ.items() if "ALLOC_CONF" in name}
+with DeviceCheck("auto", Ranks(), True, scripted("vGPU")) as check:
+    device = check.result()
+print(json.dumps([at_import, device.dtype, device.notes]))
+"""
+    ended = subprocess.run(
+        python(program), capture_output=True, text=True, env=os.environ | given, check=True
+    )
+    at_import, dtype, notes = json.loads(ended.stdout)
+    assert (at_import, dtype) == (expected, "bf16") and "operation not supported" in notes[0]
+
+
 def run_beside_a_toolkit(tmp_path, fault, body="pass"):
     """A run of its own, since it replaces itself. Returns its output and how often it started."""
     (tmp_path / "toolkit").mkdir()
@@ -118,7 +154,7 @@ print(json.dumps(dict(notes=notes, path=path, arguments=sys.argv[1:], torch="tor
 @pytest.mark.parametrize(
     "body",
     ["pass", "if 'toolkit' in path: raise ImportError('libcublas.so.13: undefined symbol')"],
-    ids=["at a product", "at the run's own import of torch"],
+    ids=["at a matmul", "at the run's own import of torch"],
 )
 def test_foreign_libraries_restart_the_same_process_once_with_the_note(tmp_path, body):
     ended, starts = run_beside_a_toolkit(tmp_path, "toolkit", body)

@@ -72,7 +72,7 @@ def test_rows_shrink_only_where_they_would_not_fit():
     assert probe.fit_rows(FOUNDING_MATMUL, 2, 0).rows == probe.FEWEST_ROWS
 
 
-def test_the_child_runs_each_product_and_names_the_one_that_fails():
+def test_the_child_runs_each_matmul_and_names_the_one_that_fails():
     fault = f"""
 linear = probe.F.linear
 def fails_with_bias(inputs, weight, bias):

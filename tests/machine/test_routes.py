@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from tests.machine.reports import HEALTHY, MIXED, failing
+from tests.machine.reports import HEALTHY, MIXED, NOT_SUPPORTED, failing
 from utils.errors import UserError
 from utils.machine.diagnosis import wheel_serves
+from utils.machine.ranks import Ranks
 from utils.machine.report import GIB, Report
 from utils.machine.routes import Route, RouteOptions, find_route, remarks, require_a_gpu_per_rank
 
@@ -48,7 +49,7 @@ def test_founding_crash_from_mixed_libraries_takes_the_wheels_own():
 def test_founding_crash_from_a_fault_in_lt_adds_the_bias_separately():
     verdict, tried = eliminate(failing(dtype="fp16"), works_with=[NO_LT, CLEAN])
     assert tried == [NO_LT] == [verdict.route]
-    assert "fp16 product [8192 x 2048] by [2048 x 2048] with bias" in verdict.notes[0]
+    assert "fp16 matmul [8192 x 2048] by [2048 x 2048] with bias" in verdict.notes[0]
     assert "export DISABLE_ADDMM_CUDA_LT=1" in verdict.notes[-1]
 
 
@@ -185,6 +186,42 @@ def test_a_working_but_crowded_or_emulating_card_is_remarked_on():
 
 
 def test_more_ranks_than_gpus_are_refused():
-    require_a_gpu_per_rank(HEALTHY, local_ranks=1)
+    require_a_gpu_per_rank(HEALTHY, Ranks())
     with pytest.raises(UserError, match=r"2 ranks .* 1 GPU"):
-        require_a_gpu_per_rank(HEALTHY, local_ranks=2)
+        require_a_gpu_per_rank(HEALTHY, Ranks(0, 2, 0, 2))
+
+
+FIXED = Route(fixed_segments=True)
+EXPANDABLE = replace(EVERYTHING, fixed_segments={"PYTORCH_ALLOC_CONF": "expandable_segments:False"})
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        NOT_SUPPORTED,
+        "CUDA driver error: out of memory",
+        "NVML_SUCCESS == r INTERNAL ASSERT FAILED at CUDACachingAllocator.cpp",
+    ],
+)
+def test_a_vgpu_or_jetson_first_tries_without_expandable_segments(error):
+    verdict, tried = eliminate(failing(error), works_with=[FIXED], options=EXPANDABLE)
+    assert tried == [FIXED] == [verdict.route] and verdict.report.dtype == "bf16"
+    assert "export PYTORCH_ALLOC_CONF=expandable_segments:False" in verdict.notes[-1]
+
+
+def test_an_error_that_names_no_cause_tries_fixed_segments_before_another_dtype():
+    verdict, tried = eliminate(failing("the probe hung"), works_with=[FIXED], options=EXPANDABLE)
+    assert tried == [NO_LT, CLEAN, BOTH, FIXED] and verdict.route == FIXED
+
+
+def test_a_second_fault_behind_expandable_segments_is_cured_too():
+    def probe(route):
+        return failing(NOT_SUPPORTED) if not route.fixed_segments else HEALTHY if route.no_lt else failing()
+
+    verdict = find_route(failing(NOT_SUPPORTED), EXPANDABLE, probe)
+    assert verdict.route == Route(no_lt=True, fixed_segments=True)
+    assert ["not supported" in verdict.notes[0], "cublasLt" in verdict.notes[1], len(verdict.notes)] == [
+        1,
+        1,
+        3,
+    ]

@@ -2,8 +2,13 @@
 
 import os
 import platform
+import re
+from collections.abc import Mapping
 
 from utils.cpu.heap import configure_host_allocator
+
+_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+_EXPANDABLE = re.compile(r"expandable_segments\s*:\s*True")
 
 
 def configure_torch_allocators() -> None:
@@ -13,3 +18,12 @@ def configure_torch_allocators() -> None:
     if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ and "microsoft" not in platform.release().lower():
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     configure_host_allocator()
+
+
+def without_expandable_segments(environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables to change, keeping the user's other options. Empty if the setting is off already."""
+    return {
+        name: _EXPANDABLE.sub("expandable_segments:False", environment[name])
+        for name in _VARIABLES
+        if _EXPANDABLE.search(environment.get(name, ""))
+    }

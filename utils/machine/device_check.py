@@ -13,10 +13,11 @@ from typing import NoReturn, Self
 
 from utils.errors import UserError
 from utils.machine import hardware
+from utils.machine.allocator import without_expandable_segments
 from utils.machine.diagnosis import is_library_failure
 from utils.machine.libraries import clean_search_path, wheel_folders
 from utils.machine.probe_process import PATIENCE_SECONDS, PROBE_COMMAND, ProbeProcess
-from utils.machine.ranks import Ranks
+from utils.machine.ranks import Ranks, gpu_index
 from utils.machine.report import MatmulShape, Report
 from utils.machine.routes import NO_LT, Route, RouteOptions, find_route, remarks, require_a_gpu_per_rank
 from utils.settings import Settings
@@ -60,7 +61,7 @@ def _cpu(requested: str) -> Device:
 
 
 def _restart(changes: Mapping[str, str], dtype: str, notes: Sequence[str]) -> NoReturn:
-    """The loader reads the library path once, at start. The process id stays, so launchers see nothing."""
+    """Starts again in the changed environment. The process id stays, so launchers see nothing."""
     sys.stdout.flush()
     sys.stderr.flush()
     carried = {RESTART_VARIABLE: json.dumps({"dtype": dtype, "notes": notes})}
@@ -68,7 +69,7 @@ def _restart(changes: Mapping[str, str], dtype: str, notes: Sequence[str]) -> No
 
 
 class DeviceCheck:
-    """`submit` the model's products as soon as they are known, do other work, then take the `result`."""
+    """`submit` the model's matmuls as soon as they are known, do other work, then take the `result`."""
 
     def __init__(
         self,
@@ -126,12 +127,13 @@ class DeviceCheck:
     def _gpu(self) -> Device:
         assert self.child is not None
         first = self.child.report(self._patience_seconds)
-        require_a_gpu_per_rank(first, self._ranks.local_world_size)
+        require_a_gpu_per_rank(first, self._ranks)
         restarted = RESTART_VARIABLE in os.environ
         options = RouteOptions(
             clean_path={} if restarted else clean_search_path(os.environ, wheel_folders()),
             lt_is_on=not NO_LT.items() <= os.environ.items(),
             dtype_is_free=self._dtype_is_free,
+            fixed_segments={} if restarted else without_expandable_segments(os.environ),
         )
 
         def probe(route: Route) -> Report:
@@ -141,11 +143,12 @@ class DeviceCheck:
 
         verdict = find_route(first, options, probe)
         report, changes = verdict.report, options.environment(verdict.route)
-        if verdict.route.clean_libraries:
+        if verdict.route.needs_restart:
             _restart(changes, report.dtype, verdict.notes)
         os.environ.update(changes)
         notes = (*self._earlier_notes, *verdict.notes, *remarks(report, self._ranks.local_world_size))
-        return Device("cuda", self._ranks.local_rank, report.name, report.dtype, tuple(dict.fromkeys(notes)))
+        index = gpu_index(self._ranks.local_rank, report.gpu_count or 1)
+        return Device("cuda", index, report.name, report.dtype, tuple(dict.fromkeys(notes)))
 
 
 def start_device_check(settings: Settings, ranks: Ranks) -> DeviceCheck:

@@ -30,6 +30,8 @@ _CUDA_ERROR = re.compile(
 )
 # In full, because torch's advice under every CUDA error speaks of "device-side assertions".
 _ASSERT = "device-side assert triggered"
+# Expandable segments use the driver's virtual memory calls, and NVML. vGPUs and Jetsons lack some of them.
+_SEGMENTS_ERROR = re.compile(r"CUDA driver error|operation not supported|NVML_SUCCESS")
 _NO_MEMORY = re.compile(r"out of memory|STATUS_ALLOC_FAILED")
 
 
@@ -180,6 +182,10 @@ def _named_by_the_error(report: Report) -> Cause | None:
     return next((cause for sign, cause in _KNOWN_ERRORS.items() if re.search(sign, report.error)), None)
 
 
+def points_to_expandable_segments(report: Report) -> bool:
+    return _SEGMENTS_ERROR.search(report.error) is not None
+
+
 def mixed_libraries(report: Report) -> str:
     return f"cuBLAS is loaded from different installs: {', '.join(report.libraries)}."
 
@@ -208,7 +214,7 @@ def describe_failure(report: Report) -> str:
     doing = {
         "import": "while importing torch",
         "start": "while starting CUDA",
-    }.get(report.stage, f"at the {report.dtype} product {report.matmul}")
+    }.get(report.stage, f"at the {report.dtype} matmul {report.matmul}")
     return f"{report.name or 'The GPU'} failed its check {doing}: {headline(report.error)}"
 
 

@@ -52,8 +52,16 @@ def resident_bytes() -> int:
     return psutil.Process().memory_info().rss
 
 
+def gpu_free_and_total(device: torch.device) -> tuple[int, int]:
+    free, total = torch.cuda.mem_get_info(device)
+    if torch.cuda.get_device_properties(device).is_integrated:
+        # On unified memory (Jetson, DGX Spark) CUDA counts the page cache as used, but it yields on demand.
+        free = max(free, min(total, free_host_bytes()))
+    return free, total
+
+
 def free_gpu_bytes(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - _OUTSIDE_TORCH_BYTES
+    return gpu_free_and_total(device)[0] + torch.cuda.memory_reserved(device) - _OUTSIDE_TORCH_BYTES
 
 
 def cap_gpu_memory(device: torch.device, limit_bytes: int) -> None:

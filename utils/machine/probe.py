@@ -18,6 +18,8 @@ import torch
 import torch.nn.functional as F
 
 from utils.machine.libraries import loaded_cublas
+from utils.machine.memory import gpu_free_and_total
+from utils.machine.ranks import gpu_index
 from utils.machine.report import REPORT_MARK, MatmulShape
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -40,7 +42,7 @@ def driver_cuda_version() -> str | None:
     return f"{version.value // 1000}.{version.value % 1000 // 10}" if version.value else None
 
 
-def open_gpu(index: int) -> tuple[torch.device, bool, int]:
+def open_gpu(local_rank: int) -> tuple[torch.device, bool, int]:
     """Start CUDA. Returns the device, whether it has native bf16, and its free bytes."""
     say(
         torch_version=str(torch.__version__),
@@ -50,10 +52,11 @@ def open_gpu(index: int) -> tuple[torch.device, bool, int]:
     say(driver_cuda=driver_cuda_version())
     torch.cuda.init()
     say(gpu_count=torch.cuda.device_count(), architectures=torch.cuda.get_arch_list())
+    index = gpu_index(local_rank, torch.cuda.device_count())
     card = torch.cuda.get_device_properties(index)
     say(name=card.name, capability=(card.major, card.minor))
     torch.cuda.set_device(index)
-    free, total = torch.cuda.mem_get_info(index)
+    free, total = gpu_free_and_total(torch.device("cuda", index))
     native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     say(free_bytes=free, total_bytes=total, native_bf16=native_bf16)
     return torch.device("cuda", index), native_bf16, free
@@ -119,7 +122,7 @@ def main() -> None:
     threading.Thread(target=_listen, args=(requests,), daemon=True).start()
     try:
         say(stage="start", libraries=loaded_cublas())
-        # CUDA starts while the parent is still finding out which products to ask for.
+        # CUDA starts while the parent is still finding out which matmuls to ask for.
         device, native_bf16, free_bytes = open_gpu(int(sys.argv[1]))
         request = json.loads(requests.get())
         name = request["dtype"]

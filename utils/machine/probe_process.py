@@ -46,12 +46,12 @@ def _describe_death(status: int, output: str) -> str:
 class ProbeProcess:
     """One attempt: the child starts at once, then waits for `submit`."""
 
-    def __init__(self, command: Sequence[str], index: int, changes: Mapping[str, str]) -> None:
+    def __init__(self, command: Sequence[str], local_rank: int, changes: Mapping[str, str]) -> None:
         with ExitStack() as stack:
             # A file, since a pipe that nobody reads yet could fill up and stall the child.
             self._output = stack.enter_context(tempfile.TemporaryFile())
             self._child = subprocess.Popen(
-                [*command, str(index)],
+                [*command, str(local_rank)],
                 stdin=subprocess.PIPE,
                 stdout=self._output,
                 stderr=subprocess.STDOUT,

@@ -1,4 +1,4 @@
-"""The process group, and the few agreements that ranks reach outside the engine."""
+"""The process group, and the few collectives that run outside the engine."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from torch import distributed as dist
 from utils.machine.ranks import Ranks
 
 # The others wait while one rank writes a large model, which can outlast NCCL's own ten minutes.
-_PATIENCE = timedelta(hours=1)
+_TIMEOUT = timedelta(hours=1)
 
 
 @dataclass(frozen=True)
@@ -64,11 +64,23 @@ class Communicator:
         return values
 
 
+def _export(ranks: Ranks, device: torch.device) -> None:
+    """Sets the variables that torch and DeepSpeed read, whichever launcher started this process."""
+    os.environ["DS_ACCELERATOR"] = device.type
+    # DeepSpeed takes LOCAL_RANK for the GPU's index, which is 0 for every task that sees only its own.
+    os.environ["LOCAL_RANK"] = str((device.index or 0) if device.type == "cuda" else ranks.local_rank)
+    if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:  # DeepSpeed asserts that the two are equal
+        os.environ["OMPI_COMM_WORLD_LOCAL_RANK"] = os.environ["LOCAL_RANK"]
+    if ranks.master:
+        address, port = ranks.master
+        os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port), RANK=str(ranks.rank))
+        os.environ.update(WORLD_SIZE=str(ranks.world_size), LOCAL_WORLD_SIZE=str(ranks.local_world_size))
+
+
 @contextmanager
 def init_distributed(ranks: Ranks, device: torch.device) -> Iterator[Communicator]:
     """Started here, because DeepSpeed would look for MPI when no launcher is in use."""
-    os.environ.setdefault("LOCAL_RANK", "0")
-    os.environ["DS_ACCELERATOR"] = device.type
+    _export(ranks, device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     backend = "nccl" if device.type == "cuda" else "gloo"
@@ -77,9 +89,9 @@ def init_distributed(ranks: Ranks, device: torch.device) -> Iterator[Communicato
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     else:
         # DeepSpeed makes groups of its own, and gives them no timeout.
-        vars(dist.distributed_c10d).update(default_pg_timeout=_PATIENCE, default_pg_nccl_timeout=_PATIENCE)
+        vars(dist.distributed_c10d).update(default_pg_timeout=_TIMEOUT, default_pg_nccl_timeout=_TIMEOUT)
         dist.init_process_group(
-            backend, timeout=_PATIENCE, device_id=device if device.type == "cuda" else None
+            backend, timeout=_TIMEOUT, device_id=device if device.type == "cuda" else None
         )
     yield Communicator(ranks, device)
     # Not after a failure: that would wait for ranks that are waiting for this one.
