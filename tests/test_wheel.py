@@ -5,9 +5,11 @@ import re
 import shutil
 import subprocess
 import sys
+import tarfile
 import tomllib
 
 import pytest
+from hatchling.builders.sdist import SdistBuilder
 
 from tests.runs import ROOT, command
 
@@ -64,7 +66,7 @@ def test_an_editable_install_follows_the_checkout_and_adds_one_package(tmp_path)
     checkout = tmp_path / "checkout"
     for name in ("step1_sft", "scripts", "utils"):
         shutil.copytree(ROOT / name, checkout / name)
-    for name in ("pyproject.toml", "README.md", "main.py", "lora.py"):
+    for name in ("pyproject.toml", "README.md", "main.py", "lora.py", ".gitignore"):
         shutil.copy(ROOT / name, checkout)
     install("--target", tmp_path / "site", "--editable", checkout)
     (checkout / "main.py").write_text("print('edited')")
@@ -73,3 +75,5 @@ def test_an_editable_install_follows_the_checkout_and_adds_one_package(tmp_path)
         "print([*filter(u.find_spec, ('utils', 'lora', 'main'))], flush=True); step1_sft.main()"
     )
     assert command("-c", program, cwd=tmp_path).stdout.split() == ["[]", "edited"]
+    with tarfile.open(next(SdistBuilder(str(checkout)).build(directory=str(tmp_path)))) as sdist:
+        assert "step1_sft/api.py" in [name.partition("/")[2] for name in sdist.getnames()]

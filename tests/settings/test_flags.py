@@ -141,7 +141,7 @@ def test_a_warm_up_as_long_as_the_run_still_saves(flags):
     assert train_here(*flags, *more)["optimizer_steps"] == 2
 
 
-def test_dropout_follows_the_seed_and_survives_recomputation(flags, tmp_path):
+def test_dropout_follows_the_seed_and_survives_gradient_checkpointing(flags, tmp_path):
     def losses(*more):
         train_here(*flags, "--learning_rate", 0.01, "--max_steps", 2, *more)
         return logged(tmp_path / "out", "loss")
