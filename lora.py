@@ -10,7 +10,7 @@ import platform
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -316,66 +316,132 @@ class _Linear(torch.autograd.Function):
 
 
 class _LoraLinears(torch.autograd.Function):
-    """One or more layers that share x. `parameters` holds weight, bias, A and B for each layer in turn.
-
-    The low-rank matmul is bound by memory, so it goes first and only writes. The base matmul is bound by
-    arithmetic, which hides its reading of that buffer. Added last, a small update would be rounded away.
-    """
+    """One or more layers that share x. `parameters` holds weight, bias, A and B for each layer in turn."""
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, dropped: Tensor | None, scaling: float, storages: Any, *parameters: Any
     ) -> tuple[Tensor, ...]:
-        ctx.parameters, ctx.scaling, ctx.storages = parameters, scaling, storages
-        weights, biases, lora_as, lora_bs = (parameters[first::4] for first in range(4))
-        dtype, branch = x.dtype, x if dropped is None else dropped
-        factors = _cast_factors(lora_as, lora_bs, dtype)
-        hidden = matmul(branch, factors[0]) * scaling
-        ctx.save_for_backward(
-            x if any(weight.requires_grad for weight in weights) else None,
-            branch,
-            hidden,
-            *(() if is_partitioned(weights[0]) else factors),
+        ctx.layers, ctx.shared_input = (parameters, storages, scaling), dropped is None
+        operands, branch = (
+            _cast_operands(parameters, storages, scaling, x.dtype),
+            x if dropped is None else dropped,
         )
-        ctx.shared_input = dropped is None
-        outputs = []
-        for index, part in enumerate(_split(hidden, len(weights))):
-            bias = None if biases[index] is None else operand(biases[index], dtype)
-            update = matmul(part, factors[1 + index], bias)
-            outputs.append(storages[index].addmm(update, x, weights[index], backward=False))
+        hidden, outputs = lora_forward(x, branch, operands)
+        factors = () if is_partitioned(parameters[0]) else (operands.lora_a, *operands.lora_bs)
+        trains_weights = any(weight.requires_grad for weight in parameters[::4])
+        ctx.save_for_backward(x if trains_weights else None, branch, hidden, *factors)
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
-        x, branch, hidden, *factors = ctx.saved_tensors
-        weights, biases, lora_as, lora_bs = (ctx.parameters[first::4] for first in range(4))
-        dtype, count, needs = hidden.dtype, len(given), ctx.needs_input_grad
-        lora_a, *cast_bs = factors or _cast_factors(lora_as, lora_bs, dtype)
-        grads = [operand(grad, dtype) for grad in given]
-        d_x = d_dropped = None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (x, branch, hidden, *factors), needs = ctx.saved_tensors, ctx.needs_input_grad
+        parameters, storages, scaling = ctx.layers
+        operands = _cast_operands(parameters, storages, scaling, hidden.dtype, factors)
+        found = lora_backward(grads, branch, hidden, operands, needs[0] or needs[1], ctx.shared_input)
         d_parameters: list[Tensor | None] = []
-        with _without_autocast(hidden):
-            # Scaled last, since fp16 would lose a small gradient that was scaled first.
-            d_hidden = _concatenate([matmul(grad, b.T) for grad, b in zip(grads, cast_bs, strict=True)])
-            d_as = _split(matmul_as(branch.T, d_hidden, lora_as[0].dtype) * ctx.scaling, count)
-            for index, (grad, part) in enumerate(zip(grads, _split(hidden, count), strict=True)):
-                needs_weight, needs_bias = needs[4 + 4 * index], needs[5 + 4 * index]
-                # Columns of ones make this matmul sum the bias's gradient too, in the same pass.
-                extended = nn.functional.pad(part, (0, 8), value=1) if needs_bias else part
-                d_b = matmul_as(extended.T, grad, lora_bs[index].dtype)
-                d_parameters += [
-                    _weight_gradient(x, grad, weights[index], ctx.storages[index]) if needs_weight else None,
-                    d_b[-1].to(biases[index].dtype) if needs_bias else None,
-                    d_as[index],
-                    d_b[: part.shape[1]] if needs_bias else d_b,
-                ]
-            if needs[0] or needs[1]:
-                d_x, beta = matmul(d_hidden, lora_a.T), ctx.scaling
-                if not ctx.shared_input:
-                    d_x, d_dropped, beta = None, d_x * beta, 1
-                for storage, grad, weight in zip(ctx.storages, grads, weights, strict=True):
-                    d_x, beta = storage.addmm(d_x, grad, weight, backward=True, beta=beta), 1
-        return d_x, d_dropped, None, None, *d_parameters
+        for index, (base, d_a) in enumerate(
+            zip(operands.bases, _split(found.lora_a, len(grads)), strict=True)
+        ):
+            grad, needs_weight = operand(grads[index], hidden.dtype), needs[4 + 4 * index]
+            with _without_autocast(hidden):
+                d_weight = _weight_gradient(x, grad, base.weight, base.storage) if needs_weight else None
+            d_parameters += [
+                d_weight,
+                found.biases[index] if needs[5 + 4 * index] else None,
+                d_a,
+                found.lora_bs[index],
+            ]
+        return found.x, found.branch, None, None, *d_parameters
+
+
+def _cast_operands(
+    parameters: Sequence[Any],
+    storages: Any,
+    scaling: float,
+    dtype: torch.dtype,
+    factors: Sequence[Tensor] = (),
+) -> LoraOperands:
+    weights, biases, lora_as, lora_bs = (parameters[first::4] for first in range(4))
+    lora_a, *cast_bs = factors or [operand(factor, dtype) for factor in (_concatenate(lora_as), *lora_bs)]
+    return LoraOperands(
+        [BaseWeight(weight, storage) for weight, storage in zip(weights, storages, strict=True)],
+        lora_a,
+        cast_bs,
+        [None if bias is None or factors else operand(bias, dtype) for bias in biases],
+        scaling,
+        any(bias is not None and bias.requires_grad for bias in biases),
+        torch.promote_types(lora_as[0].dtype, dtype),
+    )
+
+
+class BaseWeight(NamedTuple):
+    weight: Tensor
+    storage: WeightStorage
+
+
+class LoraOperands(NamedTuple):
+    """Of layers that read one input, in the dtype of their matmuls."""
+
+    bases: Sequence[BaseWeight | LinearLayer_LoRA]
+    lora_a: Tensor  # every layer's, side by side
+    lora_bs: Sequence[Tensor]
+    biases: Sequence[Tensor | None]
+    scaling: float
+    trains_biases: bool
+    gradient_dtype: torch.dtype = torch.float32
+
+
+class LoraGradients(NamedTuple):
+    x: Tensor | None
+    branch: Tensor | None
+    lora_a: Tensor
+    lora_bs: list[Tensor]
+    biases: list[Tensor | None]
+
+
+def lora_forward(x: Tensor, branch: Tensor, operands: LoraOperands) -> tuple[Tensor, list[Tensor]]:
+    """The scaled low-rank activations, and each layer's output. `branch` is x, or x after dropout.
+
+    The low-rank matmul is bound by memory, so it goes first and only writes. The base matmul is bound by
+    arithmetic, which hides its reading of that buffer. Added last, a small update would be rounded away.
+    """
+    bases, hidden = operands.bases, matmul(branch, operands.lora_a).mul_(operands.scaling)
+    layers = zip(bases, _split(hidden, len(bases)), operands.lora_bs, operands.biases, strict=True)
+    return hidden, [
+        base.storage.addmm(matmul(part, b, bias), x, base.weight, False) for base, part, b, bias in layers
+    ]
+
+
+def lora_backward(
+    given: Sequence[Tensor],
+    branch: Tensor,
+    hidden: Tensor,
+    operands: LoraOperands,
+    needs_x: bool,
+    branch_is_x: bool = True,
+) -> LoraGradients:
+    grads, dtype = [operand(grad, hidden.dtype) for grad in given], operands.gradient_dtype
+    d_x: Tensor | None = None
+    d_branch: Tensor | None = None
+    with _without_autocast(hidden):
+        # Scaled last, since fp16 would lose a small gradient that was scaled first.
+        d_hidden = _concatenate([matmul(grad, b.T) for grad, b in zip(grads, operands.lora_bs, strict=True)])
+        d_a = matmul_as(branch.T, d_hidden, dtype).mul_(operands.scaling)
+        parts = _split(hidden, len(grads))
+        if operands.trains_biases:  # columns of ones make the next matmul sum their gradients too
+            parts = [nn.functional.pad(part, (0, 8), value=1) for part in parts]
+        d_bs = [matmul_as(part.T, grad, dtype) for part, grad in zip(parts, grads, strict=True)]
+        if needs_x:
+            d_x, beta = matmul(d_hidden, operands.lora_a.T), operands.scaling
+            if not branch_is_x:
+                d_branch = d_x * beta
+                d_x, beta = None, 1
+            for base, grad in zip(operands.bases, grads, strict=True):
+                d_x, beta = base.storage.addmm(d_x, grad, base.weight, True, beta), 1
+    if operands.trains_biases:
+        return LoraGradients(d_x, d_branch, d_a, [d_b[:-8] for d_b in d_bs], [d_b[-1] for d_b in d_bs])
+    return LoraGradients(d_x, d_branch, d_a, d_bs, [None] * len(grads))
 
 
 def _concatenate(tensors: Sequence[Tensor]) -> Tensor:
@@ -384,10 +450,6 @@ def _concatenate(tensors: Sequence[Tensor]) -> Tensor:
 
 def _split(tensor: Tensor, count: int) -> Sequence[Tensor]:
     return tensor.chunk(count, dim=1) if count > 1 else (tensor,)
-
-
-def _cast_factors(lora_as: Sequence[Tensor], lora_bs: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    return [operand(tensor, dtype) for tensor in (_concatenate(lora_as), *lora_bs)]
 
 
 def _without_autocast(like: Tensor) -> AbstractContextManager[Any]:

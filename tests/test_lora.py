@@ -10,7 +10,8 @@ from transformers.pytorch_utils import Conv1D
 import lora
 from tests.runs import ROOT, command
 from tests.tiny import PRECISIONS, error, make_model
-from utils.model.transforms.siblings import JoinSiblings
+from utils.model.transforms.base import Placement
+from utils.model.transforms.lora_groups import GroupLoraLayers
 
 
 def make_layer(
@@ -84,7 +85,9 @@ def test_an_empty_batch_gives_zero_gradients(device, dtype):
 
 @pytest.mark.parametrize(("device", "dtype"), PRECISIONS)
 @pytest.mark.parametrize("other_input", [False, True])
-def test_siblings_computed_together_match_plain_torch(device, dtype, other_input):
+@pytest.mark.parametrize("rank", [4, 40], ids=["fused", "apart"])
+@pytest.mark.parametrize("prepared", [False, True])
+def test_siblings_computed_together_match_plain_torch(device, dtype, other_input, rank, prepared):
     class Projections(nn.Module):
         def forward(self, x, run=lambda layer, x: layer(x)):
             inputs = (x, x.flip(0) if other_input else x, x)
@@ -94,9 +97,14 @@ def test_siblings_computed_together_match_plain_torch(device, dtype, other_input
 
     module = Projections()
     for name, outputs in {"q_proj": 48, "k_proj": 16, "v_proj": 19}.items():
-        module.add_module(name, make_layer(24, outputs, 4, device, dtype))
+        module.add_module(name, make_layer(24, outputs, rank, device, dtype))
         nn.init.normal_(getattr(module, name).lora_right_weight, std=outputs / 100)
-    JoinSiblings().apply(module)
+    groups = GroupLoraLayers()
+    groups.apply(nn.Sequential(nn.ModuleList([module, nn.Identity()])))
+    if prepared:
+        groups.place(Placement(dtype, torch.device(device)))
+        groups.before_forward()
+    assert [(len(group.layers), group.fused) for group in groups.groups] == [(3, prepared and rank == 4)]
     assert_matches(module, torch.randn(50, 24, device=device, dtype=dtype), dtype, lambda m, x: m(x, plain))
 
 

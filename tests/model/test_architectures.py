@@ -1,6 +1,7 @@
 """The fast path on each architecture, against the model's own forward pass on single examples."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,17 +12,32 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lora import convert_linear_layer_to_lora
 from tests import reference
 from tests.tiny import ARCHITECTURES, PADDED, PRECISIONS, VOCABULARY, error, make_model
-from tests.transformed import transform
-from utils.data.batching.packing import collate
+from tests.transformed import collate, summed_loss, transform
 from utils.data.examples import Examples
+from utils.model.attention.layout import Packing
 from utils.model.comparison import choose_path
 from utils.model.objective import Objective
 
 RANDOM = np.random.default_rng(0)
 EXAMPLES = Examples.from_lists([RANDOM.integers(VOCABULARY, size=n).tolist() for n in (23, 2, 41, 9, 23)])
 
+_GATED = ARCHITECTURES["llama"][1] | {"head_dim": 32}
+MORE_LLAMAS = {
+    "qwen3": (transformers.Qwen3Config, _GATED),
+    "gemma": (transformers.GemmaConfig, _GATED),
+    "gemma3": (
+        transformers.Gemma3TextConfig,
+        _GATED
+        | {
+            "sliding_window": 5,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "query_pre_attn_scalar": 32,
+        },
+    ),
+}
 
-def fast(model, device="cpu", dtype=torch.float32):
+
+def fast(model, device="cpu", dtype=torch.float32, examples=EXAMPLES):
     model = copy.deepcopy(model)
     transformed = transform(model)
     model.to(device)
@@ -30,14 +46,13 @@ def fast(model, device="cpu", dtype=torch.float32):
     def run(batch):
         return objective(batch.to(torch.device(device)))
 
-    notes = choose_path(objective, run, EXAMPLES, longest=41)
+    notes = choose_path(objective, run, examples, longest=41)
     return objective.train(), run, " ".join(notes)
 
 
-def assert_exact(model, objective, run, dtype=torch.float32):
-    rows = reference.rows_of(EXAMPLES)
-    want = reference.mean_loss(model, rows) * EXAMPLES.loss_mask.sum()
-    got = run(collate(EXAMPLES, range(len(rows)), objective.packed))
+def assert_exact(model, objective, run, dtype=torch.float32, examples=EXAMPLES):
+    want = summed_loss(model, examples)
+    got = run(collate(examples, range(len(examples)), objective.packed))
     (want + got.cpu()).backward()
     ours, theirs = (torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (objective.model, model))
     assert error(got, want) < {torch.float32: 1e-6, torch.float16: 2e-4, torch.bfloat16: 2e-3}[dtype]
@@ -81,6 +96,81 @@ def test_changing_one_example_leaves_its_neighbours_alone(architecture, device, 
 def test_the_windows_and_caps_of_the_test_models_take_effect(architecture, change):
     ids = torch.arange(40)[None]
     assert error(make_model(architecture, **change)(ids).logits, make_model(architecture)(ids).logits) > 0.05
+
+
+def branching_examples():
+    """Identical ones, a prefix of another, a scored token at a branch, and one text under several masks."""
+    stem = RANDOM.integers(1, VOCABULARY, size=30).tolist()
+    rows = [
+        stem,
+        stem,
+        stem[:11],
+        [*stem[:20], 0, 5, 6],
+        [*stem[:20], 0, 5, 7, 8],
+        [*stem[:2], 0, 9],
+        stem,
+        [0, 1],
+        stem,
+    ]
+    examples = Examples.from_lists(rows)
+    for index, unscored in {3: slice(19), 4: slice(23), 6: slice(4, 25), 8: slice(13, None)}.items():
+        examples[index][1][unscored] = False
+    examples.loss_mask[examples.offsets[1] : examples.offsets[1] + 20] = False
+    return examples
+
+
+@pytest.mark.parametrize(("device", "dtype"), PRECISIONS)
+@pytest.mark.parametrize("architecture", [*sorted(ARCHITECTURES.keys() - PADDED), *MORE_LLAMAS])
+def test_shared_prefixes_and_the_scored_last_block_change_no_gradient(
+    architecture, device, dtype, monkeypatch
+):
+    monkeypatch.setitem(ARCHITECTURES, architecture, (ARCHITECTURES | MORE_LLAMAS)[architecture])
+    model, examples = make_model(architecture), branching_examples()
+    objective, run, notes = fast(model, device, dtype, examples)
+    assert objective.shares_prefixes and objective.scored_last_block and not notes
+    assert objective.fused_blocks == (architecture not in ("gpt2", "gpt-neox"))
+    objective.blocks.checkpointed = 2 * (dtype == torch.float32)
+    batch = collate(examples, range(len(examples)), packed=True, share=True)
+    assert batch.input_ids.numel() == 48 and len(batch.label_counts)
+    assert_exact(model, objective, lambda _: run(batch), dtype, examples)
+
+
+def test_the_last_block_computes_only_the_scored_rows():
+    examples = Examples.from_lists([list(range(1, 65))])
+    examples.loss_mask[:48] = False
+    objective, run, _ = fast(make_model("llama"), examples=examples)
+    rows = {}
+    for name, layer in objective.model.model.layers[-1].named_modules():
+        if name.endswith("_proj"):
+            layer.forward = partial(
+                lambda name, own, x: rows.update({name: x.shape[1]}) or own(x), name, layer.forward
+            )
+    run(collate(examples, [0], packed=True))
+    assert len(rows) == 7 and all(
+        count == (64 if "k_" in name or "v_" in name else 16) for name, count in rows.items()
+    )
+
+
+def test_what_fails_the_comparison_of_sharing_falls_back_to_plain_packing(monkeypatch):
+    def without_the_prefix(self):
+        return np.repeat(
+            [*self._branch_starts[1:], len(self.positions)],
+            np.diff([*self._branch_starts, len(self.positions)]),
+        )
+
+    monkeypatch.setattr(Packing, "subtree_ends", property(without_the_prefix))
+    model = make_model("llama")
+    objective, run, notes = fast(model, dtype=torch.bfloat16)
+    assert objective.packed and not objective.shares_prefixes and "shared prefixes once for each" in notes
+    assert_exact(model, objective, run, torch.bfloat16)
+
+
+def test_a_block_that_is_not_what_its_class_says_keeps_its_own_code():
+    model = make_model("llama")
+    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: 2 * output)
+    objective, run, notes = fast(model)
+    assert objective.shares_prefixes and not objective.fused_blocks and "runs its own blocks" in notes
+    assert_exact(model, objective, run)
 
 
 def test_an_unusual_head_keeps_the_models_own_logits():

@@ -8,7 +8,9 @@ from torch.nn import functional as F
 from tests.model.test_kernels import assert_same
 from tests.runs import ROOT, command, train_here
 from tests.tiny import error
-from utils.model import attention, loss
+from utils.model import gated_mlp, loss, rope
+from utils.model.attention import interface, varlen
+from utils.model.attention.layout import AttentionOptions, Packing
 from utils.model.transforms import opt_block
 
 pytestmark = pytest.mark.cuda
@@ -22,7 +24,10 @@ def leaf(*shape, dtype):
 
 @each_dtype
 def test_each_kernel_passes_its_start_up_check(dtype):
-    assert attention.kernel_is_right(attention.short_tiles, ((32, 64),) * 3, False, dtype, GPU)
+    assert interface.kernel_is_right(varlen.short_tiles, ((32, 64),) * 3, (False, False), dtype, GPU)
+    assert rope.kernel_is_right(14, 2, 96, dtype, GPU)
+    assert gated_mlp.kernel_is_right("silu", 2 * 1537, 1, dtype, GPU)
+    assert gated_mlp.kernel_is_right("gelu_tanh", 1537, 2, dtype, GPU)
     assert loss._triton_loss_is_right(50257, dtype, GPU)
     assert opt_block._kernels_are_right(2048, dtype, GPU)
 
@@ -31,11 +36,9 @@ def test_each_kernel_passes_its_start_up_check(dtype):
 @pytest.mark.parametrize(("heads", "key_heads", "size"), [(3, 3, 64), (6, 2, 128)])
 def test_attention(heads, key_heads, size, dtype):
     lengths = (1, 63, 64, 65, 2, 700, 129)
-    cu_seqlens = torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32, device=GPU)
+    packing = Packing(np.concatenate([np.arange(length) for length in lengths]), GPU)
     inputs = [leaf(sum(lengths), count, size, dtype=dtype) for count in (heads, key_heads, key_heads)]
-    got = attention.short_tiles(
-        *inputs, attention.Packing(lengths, cu_seqlens), attention.AttentionOptions(0.2)
-    )
+    got = varlen.attend(varlen.short_tiles, *inputs, packing, AttentionOptions(0.2))
     examples = zip(*(tensor.double().transpose(0, 1).split(lengths, 1) for tensor in inputs), strict=True)
     want = [
         F.scaled_dot_product_attention(*parts, is_causal=True, scale=0.2, enable_gqa=True)

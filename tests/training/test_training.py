@@ -9,6 +9,7 @@ import torch
 from tests import reference
 from tests.runs import logged, train_here, train_on_two_ranks
 from tests.tiny import error, write_model
+from tests.transformed import starting_adapter
 
 # 13 examples at 4 a step: each epoch ends with a step of one, which leaves the second rank none.
 RECIPE = [
@@ -34,7 +35,7 @@ LAYOUTS = [
     ("bloom", "full", f"--zero_stage 2 {SMALL}"),
     ("bloom", "adapters", f"--zero_stage 3 {CHECKPOINTED}"),
 ]
-NARROW_ON_TWO_RANKS = [
+HALF_ON_TWO_RANKS = [
     ("opt+gelu", "lora", f"--dtype {dtype} --save_dtype fp32 --zero_stage {stage} {SMALL}")
     for dtype, stage in (("bf16", 3), ("fp16", 3), ("fp16", 0))
 ]
@@ -76,9 +77,8 @@ def assert_matches_plain_loop(model_folder, data_folder, flags_for, tmp_path_fac
         if kind == "full":
             model = reference.load(folder)
         else:
-            start = tmp_path_factory.mktemp("start")
-            train_here(*flags_for((architecture, "adapters", "--lora_learning_rate 0 --max_steps 1"), start))
-            model = reference.with_adapter(folder, start / "adapter", train_others=kind == "lora")
+            start = starting_adapter(folder, tmp_path_factory.mktemp("start"), rank=4)
+            model = reference.with_adapter(folder, start, train_others=kind == "lora")
         losses = reference.train(model, rows, 4, 8, rate=2e-3, adapter_rate=1e-2, decay=0.1, clip=2, warmup=1)
         final_loss = reference.mean_loss(model, held_out).item()
         return (model if kind == "full" else model.merge_and_unload()).state_dict(), losses, final_loss
@@ -109,7 +109,7 @@ def test_one_rank(layout, flags_for, assert_matches_plain_loop, tmp_path):
 
 @pytest.fixture(scope="module")
 def two_rank_outputs(flags_for, tmp_path_factory):
-    outputs = {layout: tmp_path_factory.mktemp("two-ranks") for layout in [*LAYOUTS, *NARROW_ON_TWO_RANKS]}
+    outputs = {layout: tmp_path_factory.mktemp("two-ranks") for layout in [*LAYOUTS, *HALF_ON_TWO_RANKS]}
     runs = [
         [*flags_for(layout, output), "--per_device_train_batch_size", 2] for layout, output in outputs.items()
     ]
@@ -122,7 +122,7 @@ def test_two_ranks(layout, two_rank_outputs, assert_matches_plain_loop):
     assert_matches_plain_loop(layout, two_rank_outputs[layout])
 
 
-@pytest.mark.parametrize("layout", NARROW_ON_TWO_RANKS, ids=lambda layout: layout[2])
+@pytest.mark.parametrize("layout", HALF_ON_TWO_RANKS, ids=lambda layout: layout[2])
 def test_two_ranks_in_sixteen_bits(layout, two_rank_outputs, assert_matches_plain_loop):
     assert_matches_plain_loop(layout, two_rank_outputs[layout], dtype=layout[2].split()[1])
 

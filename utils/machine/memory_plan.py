@@ -1,4 +1,4 @@
-"""Choose the token budget, the blocks to recompute and offloading. Arithmetic only: no device is touched."""
+"""Choose the token budget, the blocks to checkpoint and offloading. Arithmetic only: no device is touched."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -12,10 +12,12 @@ from utils.settings import Settings
 BUCKET_ELEMENTS = 2**25  # of gradients in one collective
 ZERO3_LIVE_ELEMENTS = 2**28
 ZERO3_STEP_ELEMENTS = 2**27
-# Above these a micro-batch is no faster; below the second pair, recomputing blocks is the lesser loss.
+GATHERED_KEYS = 2**14  # the most that a GPU copies at once for examples that share, unless one is longer
+# Above these a micro-batch is no faster; below the second pair, gradient checkpointing is the lesser loss.
 FULL_SPEED_TOKENS = {"cuda": 32768, "cpu": 2048}
 EFFICIENT_TOKENS = {"cuda": 2048, "cpu": 512}
 _PREPACKED_TOKENS = 1024
+_MUCH_SHARED = 0.25
 _LOGITS_PER_CHUNK = {"cuda": 2**28, "cpu": 2**26}
 _CHUNKS_PER_BUDGET = {"cuda": 4, "cpu": 2}  # a GPU holds its logits in fp32
 # What an allocator holds beyond what is in use, as a share of the memory that comes and goes.
@@ -55,8 +57,14 @@ class Workload:
     ranks: int
     longest: int  # example, in tokens
     typical: int  # length of the example that a token is in
-    step_tokens: int  # one rank's share of the largest step
+    step_tokens: int  # that one rank computes in the largest step
     process_bytes: int  # resident before any weight is loaded
+    shared: float = 0.0  # the share of a step's tokens that is not computed, since examples have it in common
+    budget_is_given: bool = False
+
+    def room_to_share(self, examples: int) -> int:
+        """Each micro-batch computes a long prefix anew, so it should have room for more than one example."""
+        return examples * self.longest if self.shared > _MUCH_SHARED else 0
 
 
 @dataclass(frozen=True)
@@ -96,17 +104,18 @@ def largest_batch(work: Workload, plan: MemoryPlan) -> int:
 
 def evaluation_tokens(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
     """Evaluation holds about two blocks' activations at most, so it can spend what training keeps."""
-    return min(plan.tokens, largest_batch(work, plan) * max(1, (size.blocks - plan.checkpointed_blocks) // 3))
+    room = largest_batch(work, plan) * max(1, (size.blocks - plan.checkpointed_blocks) // 3)
+    return min(plan.tokens if work.budget_is_given else max(plan.tokens, work.room_to_share(4)), room)
 
 
 def _frozen_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
-    # A 4-bit weight has an fp32 scale for every 64 elements, and one matrix at a time is unpacked.
-    packed = (
+    # A 4-bit weight has an fp32 scale for every 64 elements, and one matrix at a time is dequantized.
+    quantized = (
         size.frozen_in_4bit * 9 // 16
         + min(size.frozen_in_4bit, 2 * size.hidden * size.inner) * work.value_bytes
     )
     whole = size.frozen - size.frozen_in_4bit + size.frozen_in_blocks * plan.prepacked
-    return whole * work.value_bytes + packed
+    return whole * work.value_bytes + quantized
 
 
 def _state_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> tuple[int, int]:
@@ -137,7 +146,7 @@ def _working_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
     value, on_gpu = work.value_bytes, work.device == "cuda"
     tokens = largest_batch(work, plan)
     block = size.values_per_block * value + 2 * size.hidden * size.dropout
-    if size.own_attention or (not on_gpu and (value == 2 or size.attention_dropout)):
+    if size.own_attention or (not on_gpu and (value == 2 or size.attention_dropout or work.shared)):
         per_weight = value + (value + 1) * size.attention_dropout + 4 * size.own_attention
         # A GPU must hold the batch of the longest examples, on which the plan is tried.
         block += size.heads * (work.longest if on_gpu else work.typical) * per_weight
@@ -150,11 +159,17 @@ def _working_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
     in_block = tokens * (
         block * (plan.checkpointed_blocks == size.blocks) + 2 * (size.inner + size.hidden) * value
     )
+    if on_gpu and work.shared:  # keys and values for every head, their gradients, and those again in fp32
+        in_block += (
+            min(max(GATHERED_KEYS, work.longest), int(tokens / (1 - work.shared)))
+            * size.hidden
+            * (4 * value + 4)
+        )
     adapters = max(0, size.trainable - size.head_parameters * size.head_trains) * (
         size.frozen > size.trainable
     )
-    narrow_copies = 2 * adapters * (size.blocks - plan.checkpointed_blocks) // size.blocks * (value == 2)
-    peak = max(tokens * kept + narrow_copies + max(in_loss, in_block), head_gradient) + head_gradient
+    cast_adapters = value * adapters * (plan.zero_stage < 3)
+    peak = max(tokens * kept + cast_adapters + max(in_loss, in_block), head_gradient) + head_gradient
     if plan.zero_stage == 0 and plan.tokens >= work.step_tokens:
         # With one micro-batch a step, the gradients appear only as the activations go.
         peak = max(peak - 4 * size.trainable, head_gradient)
@@ -181,7 +196,8 @@ def _fit(
         return predict(size, work, plan)[0] <= limit * _USABLE
 
     by_hand = settings.max_tokens_per_micro_batch
-    enough = by_hand or max(work.longest, min(work.step_tokens, EFFICIENT_TOKENS[work.device]))
+    efficient = max(EFFICIENT_TOKENS[work.device], work.room_to_share(2))
+    enough = by_hand or max(work.longest, min(work.step_tokens, efficient))
     budgets = [by_hand] if by_hand else range(work.longest, max(work.longest, start.tokens) + 1)
     for checkpointed in range(start.checkpointed_blocks, size.blocks + 1):
         plan = replace(start, checkpointed_blocks=checkpointed)
@@ -226,9 +242,11 @@ def _cures(
 def make_plan(
     size: ModelSize, work: Workload, settings: Settings, device_limit: int, host_limit: int
 ) -> MemoryPlan:
-    """The fastest plan that fits: fewer tokens first, then recomputed blocks, then offloading."""
+    """The fastest plan that fits: fewer tokens first, then gradient checkpointing, then offloading."""
+    tokens = max(FULL_SPEED_TOKENS[work.device], work.room_to_share(4))
     asked = MemoryPlan(
-        FULL_SPEED_TOKENS[work.device],
+        # What a step shares is only estimated, so the budget must hold a step that shares less.
+        min(tokens, work.step_tokens) if work.room_to_share(1) else tokens,
         size.blocks * settings.gradient_checkpointing,
         settings.zero_stage,
         settings.offload,
@@ -265,8 +283,11 @@ def prepack_if_roomy(
 ) -> MemoryPlan:
     faster = replace(plan, prepacked=True)
     if not settings.max_tokens_per_micro_batch and plan.tokens < work.step_tokens:
-        # Prepacked products are almost as fast on fewer tokens, and that pays for a large second copy.
-        least, allowed = max(work.longest, _PREPACKED_TOKENS), predict(size, work, plan)[0] + GIB // 4
+        # Prepacked matmuls are almost as fast on fewer tokens, and that pays for a large second copy.
+        least, allowed = (
+            max(work.longest, _PREPACKED_TOKENS, work.room_to_share(4)),
+            predict(size, work, plan)[0] + GIB // 4,
+        )
         while faster.tokens - 64 >= least and predict(size, work, faster)[0] > allowed:
             faster = replace(faster, tokens=faster.tokens - 64)
     # There must be room for the stored weights too, in case they are not a map of their file.

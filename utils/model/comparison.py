@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from utils.data.batching.packing import MicroBatch, collate
+from utils.data.batching.prefixes import Prefixes
 from utils.data.examples import Examples
 from utils.errors import first_line
 from utils.model.loss import ChunkedHead, LogitTransform
@@ -16,7 +17,11 @@ from utils.model.objective import Objective
 
 # Of the size of the last hidden state. Rounding stays well under these, and a wrong position far over.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+_TOKEN_SLACK = 3  # how much more a single token may be off than all of them together
 _PROBE_LENGTH = 12
+_REFUSALS = (TypeError, KeyError, ValueError, NotImplementedError)
+# With more of the tokens scored than this, picking them out in the last block would cost what it saves.
+_MOSTLY_SCORED = 0.75
 
 Run = Callable[[MicroBatch], Tensor]
 
@@ -38,13 +43,22 @@ def relative_error(got: Tensor, want: Tensor) -> float:
 
 
 def probe_examples(examples: Examples) -> Examples:
-    """Three short examples, of which the first two have the same length and differ in every token."""
+    """Six short examples, of which the first two have one length and differ in every token.
+
+    The last three branch off the first. The fifth is scored only in part, and the sixth is a prefix.
+    """
     first, last = (np.resize(examples[index][0], _PROBE_LENGTH) for index in (0, len(examples) - 1))
     length = min(_PROBE_LENGTH, int(examples.lengths.max()))
-    other = np.where(first > 0, first - 1, 1)
-    return Examples.from_lists(
-        [row.tolist() for row in (first[:length], other[:length], last[: max(2, length - 3)])]
-    )
+    first, other = first[:length], np.where(first > 0, first - 1, 1)[:length]
+    branches = [np.concatenate([first[:at], other[at:]]) for at in (length // 3, 2 * length // 3)]
+    rows = [first, other, last[: max(2, length - 3)], *branches, first[: max(2, length // 2)]]
+    probe = Examples.from_lists([row.tolist() for row in rows])
+    probe[4][1][: length - 2] = False
+    return probe
+
+
+def probe_batch(probe: Examples, chosen: list[int], packed: bool, share: bool = False) -> MicroBatch:
+    return collate(probe, Prefixes.of(probe, chosen, share), packed)
 
 
 def _transforms_logits_alike(objective: Objective, run: Run, batch: MicroBatch, head: ChunkedHead) -> bool:
@@ -88,56 +102,105 @@ def _head_fault(objective: Objective, run: Run, batch: MicroBatch) -> str | None
     return None
 
 
-def _packing_fault(objective: Objective, run: Run, probe: Examples, longest: int) -> str | None:
-    head: Any = objective.head if objective.chunked else objective.model.get_output_embeddings()
+class _Comparison:
+    """The hidden states that reach the head, on the fast paths that are on, against the model's own."""
 
-    def hidden(chosen: list[int]) -> Tensor:
-        batch = collate(probe, chosen, objective.packed)
+    def __init__(self, objective: Objective, run: Run, probe: Examples) -> None:
+        self.objective, self.run, self.probe = objective, run, probe
+        # In the order that sharing gives them, so that the labels of both line up.
+        self.chosen = Prefixes.of(probe, [0, 2, 3, 4, 5], share=True).chosen.tolist()
+        self.expected = self.hidden(self.chosen)
+        self.windows: list[int | None] = []
+
+    def hidden(self, chosen: list[int]) -> Tensor:
+        objective = self.objective
+        head: Any = objective.head if objective.chunked else objective.model.get_output_embeddings()
+        batch = probe_batch(self.probe, chosen, objective.packed, objective.shares_prefixes)
         with _recording(head) as calls:
-            run(batch)
+            self.run(batch)
         states = calls[0][0][0]
-        return states if objective.chunked else states.flatten(0, 1)[batch.label_positions.to(states.device)]
+        states = states if objective.chunked else states.flatten(0, 1)[batch.predictors]
+        return states[batch.label_order]
 
-    expected = hidden([0, 2])
-    try:
-        objective.set_packed(True)
-        packed = hidden([0, 2])
-    except (TypeError, KeyError, ValueError, NotImplementedError) as error:
-        return f"its attention cannot be replaced ({first_line(error)[:100]})"
-    windows = objective.last_packing.windows_seen if objective.last_packing else []
-    if len(windows) < objective.blocks.count:
-        return "its attention cannot be replaced"
-    # A limit that lives only in the model's masks would not show on examples this short.
-    config = objective.model.config.get_text_config()
-    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
-    window = getattr(config, "sliding_window", None) if "sliding_attention" in layer_types else None
-    chunk = getattr(config, "attention_chunk_size", None)
-    if (window and window < longest and window not in windows) or (chunk and chunk < longest):
-        return "it limits attention through masks"
-    last = slice(len(probe[0][0]) - 1, None)
-    if relative_error(packed[last], hidden([1, 2])[last]) > 1e-5:
-        return "packed examples would affect each other"
-    if relative_error(packed, expected) > _TOLERANCE[objective.dtype]:
-        return "packed examples give other outputs than its own forward pass"
-    return None
+    def windows_seen(self) -> list[int | None]:
+        return self.objective.last_packing.windows_seen if self.objective.last_packing else []
+
+    def packing_fault(self, longest: int) -> str | None:
+        objective = self.objective
+        try:
+            objective.set_packed(True)
+            self.expected, own = self.hidden(self.chosen), self.expected
+        except _REFUSALS as error:
+            return f"its attention cannot be replaced ({first_line(error)[:100]})"
+        self.windows = self.windows_seen()
+        if len(self.windows) < objective.blocks.count:
+            return "its attention cannot be replaced"
+        # A limit that lives only in the model's masks would not show on examples this short.
+        config = objective.model.config.get_text_config()
+        layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
+        window = getattr(config, "sliding_window", None) if "sliding_attention" in layer_types else None
+        chunk = getattr(config, "attention_chunk_size", None)
+        if (window and window < longest and window not in self.windows) or (chunk and chunk < longest):
+            return "it limits attention through masks"
+        last = slice(len(self.probe[0][0]) - 1, None)
+        if relative_error(self.hidden([0, 2])[last], self.hidden([1, 2])[last]) > 1e-5:
+            return "packed examples would affect each other"
+        if relative_error(self.expected, own) > _TOLERANCE[objective.dtype]:
+            return "packed examples give other outputs than its own forward pass"
+        return None
+
+    def fault(self) -> str | None:
+        """Of a path that builds on packing. Judged token by token, since it may affect only a few."""
+        try:
+            got = self.hidden(self.chosen).float()
+        except (*_REFUSALS, IndexError, RuntimeError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            return f"it fails with {first_line(error)[:100]}"
+        errors = (got - self.expected).norm(dim=1) / self.expected.float().norm(dim=1).clamp(min=1e-30)
+        is_close = errors.max() <= _TOKEN_SLACK * _TOLERANCE[self.objective.dtype]
+        return (
+            None
+            if is_close and self.windows_seen() == self.windows
+            else "the outputs differ from plain packing's"
+        )
 
 
 @torch.no_grad()
 def choose_path(
     objective: Objective, run: Run, examples: Examples, longest: int, any_rank: Callable[[bool], bool] = bool
 ) -> list[str]:
-    """Turn on the chunked loss and packing where they prove exact. Returns a line for each that does not.
+    """Turn on each fast path that proves exact. Returns a line for each that does not.
 
     `run` computes a micro-batch's loss, through the engine where ZeRO-3 needs that.
     """
     objective.eval()
     probe, name, notes = probe_examples(examples), type(objective.model).__name__, []
-    fault = _head_fault(objective, run, collate(probe, [0, 2], packed=False))
+    fault = _head_fault(objective, run, probe_batch(probe, [0, 2], packed=False))
     objective.chunked = not any_rank(fault is not None)
     if not objective.chunked:
         notes.append(f"{name} computes its own full logits, because {fault or 'another rank must'}.")
-    fault = _packing_fault(objective, run, probe, longest)
+    comparison = _Comparison(objective, run, probe)
+    fault = comparison.packing_fault(longest)
     if any_rank(fault is not None):
         objective.set_packed(False)
-        notes.append(f"{name} takes the padded, length-sorted path, because {fault or 'another rank must'}.")
+        return [
+            *notes,
+            f"{name} takes the padded, length-sorted path, because {fault or 'another rank must'}.",
+        ]
+    # Decided for the whole run: ZeRO needs every rank to produce its gradients in the same order.
+    few_scored = np.count_nonzero(examples.loss_mask) <= _MOSTLY_SCORED * len(examples.loss_mask)
+    paths = {
+        "fused_blocks": (
+            any(fused.count for fused in objective.transformed.fused_blocks),
+            "runs its own blocks",
+        ),
+        "shares_prefixes": (True, "computes shared prefixes once for each example"),
+        "scored_last_block": (few_scored, "computes its last block for every token"),
+    }
+    for path, (is_wanted, fallback) in paths.items():
+        setattr(objective, path, is_wanted)
+        if is_wanted and any_rank((fault := comparison.fault()) is not None):
+            setattr(objective, path, False)
+            notes.append(f"{name} {fallback}, because otherwise {fault or 'another rank fails'}.")
     return notes

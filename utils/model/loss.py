@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -44,7 +44,7 @@ class LogitTransform:
 def softmax_loss(
     logits: Tensor, labels: Tensor, gradient: Tensor | None, transform: LogitTransform
 ) -> Tensor:
-    """The summed loss, in fp32. Writes its derivative into `gradient`, which may be `logits` itself."""
+    """Each row's loss, in fp32. Writes its derivative into `gradient`, which may be `logits` itself."""
     logits = transform(logits.float())
     probabilities = logits.softmax(-1)
     # From the likeliest token, since the label's own probability may underflow.
@@ -57,7 +57,12 @@ def softmax_loss(
             gradient.mul_(1 - (logits / transform.softcap).square())
         if transform.scale != 1:
             gradient.mul_(transform.scale)
-    return -of_labels.sum()
+    return -of_labels.squeeze(1)
+
+
+def total_loss(losses: Tensor, counts: Tensor) -> Tensor:
+    """`counts` says how often each of the first losses counts. The others count once."""
+    return losses.sum() + (losses[: len(counts)] * (counts - 1)).sum() if len(counts) else losses.sum()
 
 
 def _triton_loss(logits: Tensor, labels: Tensor, gradient: Tensor | None, _: LogitTransform) -> Tensor:
@@ -111,6 +116,13 @@ def _add_matmul(total: Tensor, gradient: Tensor, hidden: Tensor) -> None:
             rows += matmul(columns.T, hidden)
 
 
+class _Targets(NamedTuple):
+    labels: Tensor
+    counts: Tensor
+    head: "ChunkedHead"
+    train: bool
+
+
 class _ChunkedLoss(torch.autograd.Function):
     """Computes the gradients in the forward pass, while each chunk's logits are at hand."""
 
@@ -121,10 +133,9 @@ class _ChunkedLoss(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         token_rows: Tensor | None,
-        labels: Tensor,
-        head: "ChunkedHead",
-        train: bool,
+        targets: _Targets,
     ) -> Tensor:
+        labels, counts, head, train = targets
         needs_hidden, needs_weight, needs_bias, needs_rows = (train and n for n in ctx.needs_input_grad[:4])
         vocabulary = len(weight)
         matrix = _cast(weight, hidden.dtype)
@@ -134,7 +145,7 @@ class _ChunkedLoss(torch.autograd.Function):
         fused = head.transform == LogitTransform() and triton_serves(hidden)
         fused = fused and _triton_loss_is_right(vocabulary, hidden.dtype, hidden.device)
         softmax = _triton_loss if fused else softmax_loss
-        loss = hidden.new_zeros((), dtype=torch.float32)
+        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         d_hidden = torch.empty_like(hidden) if needs_hidden else None
         d_weight = (
             recycled_empty(matrix.shape, torch.float32, hidden.device).zero_() if needs_weight else None
@@ -151,10 +162,12 @@ class _ChunkedLoss(torch.autograd.Function):
             block = max(1, _CPU_SOFTMAX_ELEMENTS // vocabulary) if rows.is_cpu else size
             for first in range(0, len(rows), block):
                 part = slice(first, first + block), slice(vocabulary)
-                loss += softmax(
+                losses[start : start + size][part[0]] = softmax(
                     logits[part], wanted[part[0]], gradient[part] if train else None, head.transform
                 )
             del logits
+            if train and len(repeats := counts[start : start + size]):
+                gradient[: len(repeats)].mul_(repeats[:, None])
             if d_hidden is not None:
                 d_hidden[start : start + size] = matmul(gradient, matrix)
             if d_weight is not None:
@@ -171,7 +184,7 @@ class _ChunkedLoss(torch.autograd.Function):
             d_bias,
             d_rows,
         ]
-        return loss
+        return total_loss(losses, counts)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -179,7 +192,7 @@ class _ChunkedLoss(torch.autograd.Function):
         if gradients[0] is not None:
             # In fp32, so that the factor, one over the step's tokens, is not itself rounded to 16 bits.
             gradients[0] = gradients[0].float()
-        return *(None if part is None else part.mul_(grad) for part in gradients), None, None, None
+        return *(None if part is None else part.mul_(grad) for part in gradients), None
 
 
 class ChunkedHead(nn.Module):
@@ -192,12 +205,13 @@ class ChunkedHead(nn.Module):
         self.token_row = rows.values if rows else None
         self.tokens_per_chunk = 512
 
-    def forward(self, hidden: Tensor, labels: Tensor, alias: Tensor | None = None) -> Tensor:
+    def forward(
+        self, hidden: Tensor, labels: Tensor, counts: Tensor | None = None, alias: Tensor | None = None
+    ) -> Tensor:
         weight = self.weight if alias is None else alias
         hidden = operand(hidden, compute_dtype(self.weight))
         if self.rows:
             self.rows.write_into(self.weight.data)
+        targets = _Targets(labels, labels[:0] if counts is None else counts, self, torch.is_grad_enabled())
         with torch.autocast(hidden.device.type, enabled=False):
-            return _ChunkedLoss.apply(
-                hidden, weight, self.bias, self.token_row, labels, self, torch.is_grad_enabled()
-            )
+            return _ChunkedLoss.apply(hidden, weight, self.bias, self.token_row, targets)

@@ -8,8 +8,9 @@ from torch.nn import functional as F
 
 from lora import is_partitioned
 from utils.data.batching.packing import MicroBatch
-from utils.model.attention import PACKED_ATTENTION, Packing
-from utils.model.loss import ChunkedHead, LogitTransform
+from utils.model.attention.interface import PACKED_ATTENTION
+from utils.model.attention.layout import Packing
+from utils.model.loss import ChunkedHead, LogitTransform, total_loss
 from utils.model.transforms.pipeline import TransformedModel
 
 
@@ -33,7 +34,10 @@ class Objective(nn.Module):
         model = transformed.model
         self.model, self.dtype = model, dtype
         self.blocks = transformed.blocks
+        self.transformed = transformed
         self.packed = self.chunked = False
+        # Each of these needs packing.
+        self.fused_blocks = self.scored_last_block = self.shares_prefixes = False
         self.last_packing: Packing | None = None
         # transformers has no public way to read this.
         self._own_attention = model.config._attn_implementation
@@ -51,21 +55,27 @@ class Objective(nn.Module):
         # Padding is on the right, where a causal model cannot see it, so no mask is needed.
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         if self.packed:
-            self.last_packing = Packing(batch.lengths, batch.cu_seqlens)
+            self.last_packing = Packing(batch.positions, batch.input_ids.device)
+            self.last_packing.fused_blocks = self.fused_blocks
+            if self.scored_last_block:
+                self.last_packing.score_only(batch.predictors)
             inputs |= {"position_ids": batch.position_ids, "packing": self.last_packing}
         return inputs
 
     def forward(self, batch: MicroBatch) -> Tensor:
+        self.transformed.before_forward()
         with torch.autocast(batch.input_ids.device.type, self.dtype, enabled=self.dtype != torch.float32):
             if self.chunked and self.head is not None:
                 # Autograd adds a dense gradient to a sparse one in place, but not the other way round.
                 # An alias that is made first has its gradient handed over last.
                 weight = torch.ops.aten.alias(self.head.weight) if self._sparse_embeddings else None
-                hidden = self.model.base_model(**self._inputs(batch))[0]
+                hidden = self.model.base_model(**self._inputs(batch))[0].flatten(0, 1)
                 return self.head(
-                    hidden.flatten(0, 1).index_select(0, batch.label_positions), batch.labels, weight
+                    hidden.index_select(0, batch.label_positions), batch.labels, batch.label_counts, weight
                 )
             logits = (
                 self.model(**self._inputs(batch)).logits.flatten(0, 1).index_select(0, batch.label_positions)
             )
-            return F.cross_entropy(logits.float(), batch.labels, reduction="sum")
+            return total_loss(
+                F.cross_entropy(logits.float(), batch.labels, reduction="none"), batch.label_counts
+            )

@@ -46,9 +46,10 @@ def measure(transformed: TransformedModel, rank: int) -> ModelSize:
     relu = any(isinstance(module, nn.ReLU) for module in block.modules())
     norms = sum("Norm" in type(module).__name__ for module in block.children())
     projections = max(3 * hidden // 2, sum(out for _, out, _ in matrices) - 2 * hidden - inner * (1 + gated))
+    fused_gate = any(fused.count for fused in transformed.fused_blocks)
     # Each norm's input, the inputs of attention and of the feed-forward layers, attention's operands and
     # output, the feed-forward layers' inner values (ReLU keeps only its output), and the adapters' own.
-    values = (norms + 3) * hidden + projections + inner * (4 if gated else 1 if relu else 2)
+    values = (norms + 3) * hidden + projections + inner * (4 - fused_gate if gated else 1 if relu else 2)
     values += rank * len(lora_layers(block))
     # Dropout gives an adapter its own copy of the input, and a mask.
     dropped = sum(layer.in_features for layer in lora_layers(block).values() if layer.lora_dropout.p)

@@ -26,7 +26,9 @@ def _summed_loss(trainer: Trainer, examples: Examples, most: int | None) -> torc
         total = torch.zeros((), dtype=torch.float64, device=trainer.comm.device)
         tokens = evaluation_tokens(trainer.planning.size, trainer.planning.work, trainer.plan)
         try:
-            for group in trainer.groups(examples, range(len(examples)), tokens, most):
+            for group in trainer.groups(examples, range(len(examples)), tokens, most)[
+                trainer.comm.ranks.rank
+            ]:
                 trainer.stopping.before_micro_batch()
                 total += trainer.engine(trainer.batch(examples, group))
             trainer.stopping.after_micro_batches()

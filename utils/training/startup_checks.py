@@ -12,7 +12,6 @@ from utils.data.prepare import PreparedData
 from utils.errors import UserError, first_line
 from utils.machine import kernel_check, memory
 from utils.model.comparison import choose_path, probe_examples, relative_error
-from utils.model.transforms.opt_block import has_scheduled_blocks
 from utils.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -126,8 +125,11 @@ def run_startup_checks(
     longest = max(trainer.planning.work.longest, int(data.eval.lengths.max(initial=0)))
     for note in choose_path(trainer.objective, run, data.train, longest, comm.all_reduce_any):
         log.info(note)
+    if not trainer.objective.shares_prefixes and trainer.planning.without_sharing:
+        trainer.planning = trainer.planning.without_sharing
+        trainer.follow(trainer.planning.plan)
     if compile_blocks is None:
-        already_fused = has_scheduled_blocks(trainer.objective)
+        already_fused = trainer.objective.fused_blocks
         compile_blocks = comm.device.type == "cuda" and work > _WORK_FOR_COMPILING and not already_fused
     # ZeRO-3's hooks inside each block would cut the compiled graph to pieces.
     if compile_blocks and trainer.plan.zero_stage < 3:

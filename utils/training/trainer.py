@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from utils.cpu.heap import release_freed_memory, trim_heap
-from utils.data.batching.packing import MicroBatch, collate, count_labels, plan_micro_batches
+from utils.data.batching.micro_batches import plan_micro_batches
+from utils.data.batching.packing import MicroBatch, collate, count_labels
+from utils.data.batching.prefixes import Prefixes, step_prefixes
 from utils.data.examples import Examples
 from utils.errors import UserError
 from utils.machine.memory import resident_bytes
@@ -32,6 +34,7 @@ class StagedStep:
     chosen: Sequence[int]  # by all ranks together
     batches: list[MicroBatch]  # this rank's, on its device
     labels: int
+    computed_tokens: int  # by all ranks, without filling
     plan: MemoryPlan
 
 
@@ -67,19 +70,20 @@ class Trainer:
 
     def groups(
         self, examples: Examples, chosen: Sequence[int], tokens: int, most: int | None = None
-    ) -> list[list[int]]:
-        """This rank's micro-batches of the chosen examples."""
-        ranks, packed = self.comm.ranks, self.objective.packed
-        return plan_micro_batches(examples.lengths, chosen, ranks.world_size, tokens, packed, most)[
-            ranks.rank
-        ]
+    ) -> list[list[Prefixes]]:
+        """Each rank's micro-batches of the chosen examples."""
+        step = step_prefixes(examples, chosen, self.objective.shares_prefixes, self.comm.device.type)
+        return plan_micro_batches(step, self.comm.ranks.world_size, tokens, self.objective.packed, most)
 
-    def batch(self, examples: Examples, group: Sequence[int]) -> MicroBatch:
+    def batch(self, examples: Examples, group: Prefixes | Sequence[int]) -> MicroBatch:
+        group = group if isinstance(group, Prefixes) else Prefixes.of(examples, group, share=False)
         return collate(examples, group, self.objective.packed, self.comm.device.type).to(self.comm.device)
 
     def stage(self, examples: Examples, chosen: Sequence[int]) -> StagedStep:
-        batches = [self.batch(examples, group) for group in self.groups(examples, chosen, self.plan.tokens)]
-        return StagedStep(examples, chosen, batches, count_labels(examples, chosen), self.plan)
+        groups = self.groups(examples, chosen, self.plan.tokens)
+        batches = [self.batch(examples, group) for group in groups[self.comm.ranks.rank]]
+        computed = sum(group.computed_tokens for of_rank in groups for group in of_rank)
+        return StagedStep(examples, chosen, batches, count_labels(examples, chosen), computed, self.plan)
 
     def backward(self, batch: MicroBatch, weight: float, is_last: bool) -> Tensor:
         self.engine.set_gradient_accumulation_boundary(is_last)
@@ -125,7 +129,7 @@ class Trainer:
         release_freed_memory()
         self.follow(plan)
         log.warning(
-            "Memory is short: going on with %s tokens a micro-batch and %d blocks recomputed.",
+            "Memory is short: going on with %s tokens a micro-batch and gradient checkpointing on %d blocks.",
             f"{plan.tokens:,}",
             plan.checkpointed_blocks,
         )

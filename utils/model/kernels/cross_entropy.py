@@ -42,10 +42,10 @@ def _kernel(
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, gradient: Tensor | None) -> Tensor:
-    """The summed loss of fp32 logits. Both matrices may be the first columns of equally wider ones."""
+    """Each row's loss, from fp32 logits. Both matrices may be the first columns of equally wider ones."""
     losses = logits.new_empty(len(logits), dtype=torch.float32)
     _kernel[(len(logits),)](
         logits, labels, losses, logits if gradient is None else gradient, gradient is not None,
         logits.shape[1], logits.stride(0), BLOCK=32768, num_warps=32,
     )  # fmt: skip
-    return losses.sum()
+    return losses

@@ -52,6 +52,9 @@ class Transform:
         """Moves the weights whose storage it owns, and returns them. The others are moved as they are."""
         return ()
 
+    def before_forward(self) -> None:
+        """Brings up to date whatever it derives from parameters that train."""
+
     def release(self) -> None:
         """Frees what only training needed."""
 

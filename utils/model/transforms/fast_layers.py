@@ -69,7 +69,7 @@ class RmsNorm:
     eps: float
     offset: float  # Gemma stores its weight less one
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         dtype = compute_dtype(x)
         weight = self.module.weight.float() + self.offset
         with torch.autocast(x.device.type, enabled=False):
@@ -123,4 +123,4 @@ class FastLayers(Transform):
             elif isinstance(module, nn.Embedding):
                 module.register_forward_hook(_cast_output)
             elif norm := _as_rms_norm(module):
-                module.forward = norm
+                module.forward = norm.forward

@@ -1,4 +1,4 @@
-"""OPT's decoder block on a packed row, scheduled to pass over memory as seldom as it can."""
+"""OPT's decoder block on a packed row, with few passes over memory."""
 
 from collections.abc import Callable
 from functools import cache
@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from utils.machine.kernel_check import agrees, triton_serves
-from utils.model.attention import Packing, packed_attention
+from utils.model.attention.interface import attend
+from utils.model.attention.layout import AttentionOptions, Packing
 from utils.model.transforms.base import Transform
 
 _WIDEST = 8192  # a row must fit one program's registers
@@ -53,40 +54,32 @@ def _sublayer(block: Any, norm: nn.LayerNorm, inner: Callable[[Tensor], Tensor],
 
 def _forward(block: Any, hidden_states: Tensor, **keywords: Any) -> Tensor:
     packing: Packing | None = keywords.get("packing")
-    if packing is None:
+    if packing is None or not packing.fused_blocks:
         return type(block).forward(block, hidden_states, **keywords)
     attention = block.self_attn
 
-    def attend(x: Tensor) -> Tensor:
+    def self_attention(x: Tensor) -> Tensor:
         projections = (attention.q_proj, attention.k_proj, attention.v_proj)
-        query, key, value = (
-            p(x).unflatten(-1, (attention.num_heads, -1)).transpose(1, 2) for p in projections
-        )
-        rate = attention.dropout * block.training
+        query, key, value = (p.forward(x).view(x.shape[0], attention.num_heads, -1) for p in projections)
         # The kernel scales the scores for nothing, where OPT scales the queries in a pass of their own.
-        mixed, _ = packed_attention(
-            attention, query, key, value, None, packing=packing, dropout=rate, scaling=attention.scaling
-        )
-        return attention.out_proj(mixed.flatten(2))
+        options = AttentionOptions(attention.scaling, attention.dropout * block.training)
+        return attention.out_proj.forward(attend(query, key, value, packing, options).flatten(1))
 
     def feed_forward(x: Tensor) -> Tensor:
-        return block.fc2(block.activation_fn(block.fc1(x)))
+        return block.fc2.forward(block.activation_fn(block.fc1.forward(x)))
 
-    hidden_states = _sublayer(block, block.self_attn_layer_norm, attend, hidden_states)
-    return _sublayer(block, block.final_layer_norm, feed_forward, hidden_states)
-
-
-def _opt_blocks(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if type(module).__name__ == "OPTDecoderLayer"]
-
-
-def has_scheduled_blocks(model: nn.Module) -> bool:
-    return bool(_opt_blocks(model))
+    x = _sublayer(block, block.self_attn_layer_norm, self_attention, hidden_states.squeeze(0))
+    return _sublayer(block, block.final_layer_norm, feed_forward, x).unsqueeze(0)
 
 
 class FusedOptBlocks(Transform):
     """Unpacked input still takes the block's own code, with which the start-up comparison checks ours."""
 
+    def __init__(self) -> None:
+        self.count = 0
+
     def apply(self, model: Any) -> None:
-        for block in _opt_blocks(model):
-            block.forward = MethodType(_forward, block)
+        for block in model.modules():
+            if type(block).__name__ == "OPTDecoderLayer":
+                block.forward = MethodType(_forward, block)
+                self.count += 1

@@ -11,10 +11,12 @@ from utils.model.transforms.adapters import Adapters
 from utils.model.transforms.base import PeftAdapter, Placement, Transform, Update
 from utils.model.transforms.block_runner import BlockRunner
 from utils.model.transforms.fast_layers import FastLayers
+from utils.model.transforms.last_block import ScoredLastBlock
+from utils.model.transforms.llama_block import FusedLlamaBlocks
+from utils.model.transforms.lora_groups import GroupLoraLayers
 from utils.model.transforms.opt_block import FusedOptBlocks
 from utils.model.transforms.prepack import Prepack
 from utils.model.transforms.quantize import Quantize
-from utils.model.transforms.siblings import JoinSiblings
 from utils.model.transforms.token_rows import GrowEmbeddings, TokenRows
 from utils.model.transforms.trainable import Choices, parameter_groups
 from utils.settings import Settings
@@ -30,17 +32,20 @@ class TransformedModel:
         self.adapters = Adapters(settings, choices.adapters_only)
         self.token_rows = TokenRows([*new_token_ids, *choices.untrained_token_ids], self.adapters)
         self.quantize = Quantize(settings.load_in_4bit, self.adapters)
-        self.prepack = Prepack(self.quantize)
+        lora_groups = GroupLoraLayers()
+        self.prepack = Prepack(self.quantize, lora_groups)
+        self.fused_blocks = FusedOptBlocks(), FusedLlamaBlocks(lora_groups)
         self.blocks = BlockRunner()
         self.transforms: list[Transform] = [
             GrowEmbeddings(new_token_ids, settings.init_adapter),
             self.adapters,
             self.token_rows,  # of the embeddings that the adapters left frozen
             FastLayers(),
-            self.quantize,  # these two give a storage to the layers that the ones above made
+            self.quantize,  # these three decide how the weights of the layers above are stored
+            lora_groups,
             self.prepack,
-            JoinSiblings(),
-            FusedOptBlocks(),
+            *self.fused_blocks,
+            ScoredLastBlock(),
             self.blocks,  # last, since it wraps whichever forward pass a block has by then
         ]
         for transform in self.transforms:
@@ -63,6 +68,11 @@ class TransformedModel:
         for module in self.model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device, copy=True))
+        self.before_forward()
+
+    def before_forward(self) -> None:
+        for transform in self.transforms:
+            transform.before_forward()
 
     def release(self) -> None:
         for transform in self.transforms:

@@ -8,12 +8,13 @@ from utils.cpu.prepack import PrepackedStorage
 from utils.model.blocks import find_blocks
 from utils.model.transforms.base import Placement, Transform
 from utils.model.transforms.fast_layers import StoredLayer, stored_layers
+from utils.model.transforms.lora_groups import GroupLoraLayers
 from utils.model.transforms.quantize import Quantize
 
 
 class Prepack(Transform):
-    def __init__(self, quantize: Quantize) -> None:
-        self._quantize = quantize
+    def __init__(self, quantize: Quantize, groups: GroupLoraLayers) -> None:
+        self._quantize, self._groups = quantize, groups
         self.layers: list[StoredLayer] = []
 
     def apply(self, model: Any) -> None:
@@ -22,7 +23,8 @@ class Prepack(Transform):
         self.layers = [layer for layer in layers if not layer.weight.requires_grad and layer not in quantized]
 
     def place(self, placement: Placement) -> list[nn.Parameter]:
-        layers = self.layers if placement.prepack else []
+        fused = set(self._groups.fused_layers)  # their groups have prepacked them together
+        layers = [layer for layer in self.layers if placement.prepack and layer not in fused]
         for layer in layers:
             layer.storage = PrepackedStorage(layer.weight, placement.dtype, layer.storage.fan_in_fan_out)
         return [layer.weight for layer in layers]

@@ -1,0 +1,160 @@
+"""Attention as plain matmuls, a tile of queries at a time against just the keys that any of them sees.
+
+On a CPU in half precision this is about twice as fast as torch's fused kernel. It also serves what that
+kernel lacks: dropout on a CPU, and softcaps anywhere. A tile may span many examples, which then read a
+shared prefix once. The backward pass is written out because autograd would give every slice a full-size
+gradient.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from utils.data.batching.packing import to_device
+from utils.model.attention.layout import AttentionOptions, Packing
+
+_TILE_QUERIES = {"cpu": 128, "cuda": 512}
+_KEY_MULTIPLE = 32  # few distinct shapes, since each one costs a generated kernel
+_MOST_KEYS_KEPT = 1280  # beyond it, a tile's weights are computed again for the backward pass
+_MOST_MASKS_KEPT = 2**25  # in elements; only a window in a long example needs more
+
+
+@dataclass(frozen=True)
+class _Tile:
+    queries: slice
+    keys: slice | Tensor
+    first_masked: int  # the keys before it are in sight of every query
+    mask: Tensor  # to add to the scores of the others
+
+    def take(self, heads_first: Tensor) -> Tensor:
+        keys = self.keys
+        return (
+            heads_first[:, keys].contiguous()
+            if isinstance(keys, slice)
+            else heads_first.index_select(1, keys)
+        )
+
+    def add_to(self, total: Tensor, part: Tensor) -> None:
+        if isinstance(self.keys, slice):
+            total[:, self.keys].add_(part)
+        else:
+            total.index_add_(1, self.keys, part.to(total.dtype))
+
+
+def _make_tiles(packing: Packing, window: int | None, dtype: torch.dtype) -> Iterator[_Tile]:
+    positions, ends, device = packing.positions, packing.subtree_ends, packing.device
+    for start in range(0, len(packing.queries), size := _TILE_QUERIES[device.type]):
+        rows = packing.queries[start : start + size]
+        earlier = np.arange(rows[-1] + 1)
+        seen = np.zeros(len(positions), dtype=bool)
+        seen[earlier] = rows[np.searchsorted(rows, earlier)] < ends[earlier]
+        if window:
+            seen &= positions > positions[rows].min() - window
+        # Filled up with rows that follow, or else with the nearest before. The mask hides them.
+        spare = np.flatnonzero(~seen)
+        spare = np.concatenate([spare[spare > rows[-1]], spare[spare < rows[-1]][::-1]])
+        seen[spare[: -seen.sum() % _KEY_MULTIPLE]] = True
+        keys = np.flatnonzero(seen)
+        hidden = (keys > rows[0]) | (ends[keys] <= rows[-1])
+        if window:
+            hidden |= positions[keys] <= positions[rows].max() - window
+        first = int(hidden.argmax()) // _KEY_MULTIPLE * _KEY_MULTIPLE
+        visible = (keys[first:] <= rows[:, None]) & (rows[:, None] < ends[keys[first:]])
+        if window:
+            visible &= positions[rows, None] - positions[keys[first:]] < window
+        mask = to_device(torch.from_numpy(np.where(visible, np.float32(0), -np.inf)).to(dtype), device)
+        is_range = keys[-1] - keys[0] + 1 == len(keys)
+        where = (
+            slice(int(keys[0]), int(keys[-1]) + 1) if is_range else to_device(torch.from_numpy(keys), device)
+        )
+        yield _Tile(slice(start, start + len(rows)), where, first, mask)
+
+
+def _tiles(packing: Packing, window: int | None, dtype: torch.dtype) -> Iterator[_Tile]:
+    if window and len(packing.queries) * window > _MOST_MASKS_KEPT:
+        return _make_tiles(packing, window, dtype)
+    if (key := ("tiles", window, dtype)) not in packing.cache:
+        packing.cache[key] = list(_make_tiles(packing, window, dtype))
+    return iter(packing.cache[key])
+
+
+def _by_key_head(tensor: Tensor, key_heads: int) -> Tensor:
+    """A view as [key heads, query heads of each, tokens, size]. Those query heads share one matmul."""
+    return tensor.unflatten(1, (key_heads, -1)).permute(1, 2, 0, 3)
+
+
+def _rows(by_key_head: Tensor, tile: _Tile) -> Tensor:
+    return by_key_head[:, :, tile.queries].contiguous().flatten(1, 2)
+
+
+def _write(by_key_head: Tensor, tile: _Tile, rows: Tensor) -> None:
+    target = by_key_head[:, :, tile.queries]
+    target.copy_(rows.view(target.shape))
+
+
+def _weights(query: Tensor, key: Tensor, tile: _Tile, options: AttentionOptions) -> Tensor:
+    scores = torch.bmm(query, key.mT)
+    if options.softcap:
+        scores.div_(options.softcap).tanh_().mul_(options.softcap)
+    scores.view(-1, len(tile.mask), scores.shape[-1])[:, :, tile.first_masked :].add_(tile.mask)
+    return scores.softmax(-1)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: AttentionOptions
+    ) -> Tensor:
+        ctx.packing, ctx.options, ctx.query_shape = packing, options, query.shape
+        output, saved = value.new_empty(*query.shape[:2], value.shape[2]), []
+        queries, outputs = (_by_key_head(tensor, key.shape[1]) for tensor in (query, output))
+        key = torch.mul(key.transpose(0, 1), options.scale, out=key.new_empty(key.transpose(0, 1).shape))
+        value = value.transpose(0, 1).contiguous()
+        for tile in _tiles(packing, options.window, query.dtype):
+            rows = _rows(queries, tile)
+            weights = _weights(rows, tile.take(key), tile, options)
+            dropped = F.dropout(weights, options.dropout) if options.dropout else None
+            _write(outputs, tile, torch.bmm(weights if dropped is None else dropped, tile.take(value)))
+            if any(ctx.needs_input_grad):
+                saved += [rows, weights if weights.shape[-1] <= _MOST_KEYS_KEPT else None, dropped]
+        ctx.save_for_backward(key, value, *saved)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        key, value, *saved = ctx.saved_tensors
+        options, d_query = ctx.options, grad.new_empty(ctx.query_shape)
+        sum_dtype = torch.promote_types(grad.dtype, torch.float32)
+        d_key, d_value = (torch.zeros_like(tensor, dtype=sum_dtype) for tensor in (key, value))
+        grads, d_queries = (_by_key_head(tensor, len(key)) for tensor in (grad, d_query))
+        with torch.autocast(grad.device.type, enabled=False):
+            for index, tile in enumerate(_tiles(ctx.packing, options.window, grad.dtype)):
+                rows, weights, dropped = saved[3 * index : 3 * index + 3]
+                keys, d_out = tile.take(key), _rows(grads, tile)
+                weights = _weights(rows, keys, tile, options) if weights is None else weights
+                d_scores = torch.bmm(d_out, tile.take(value).mT)
+                if dropped is None:
+                    d_scores = torch.ops.aten._softmax_backward_data(d_scores, weights, -1, weights.dtype)
+                else:
+                    d_scores.mul_(dropped).addcmul_(weights, d_scores.sum(-1, keepdim=True), value=-1)
+                if options.softcap:
+                    d_scores /= torch.bmm(rows, keys.mT).div_(options.softcap).cosh_().square_()
+                _write(d_queries, tile, torch.bmm(d_scores, keys))
+                tile.add_to(d_key, torch.bmm(d_scores.mT, rows))
+                tile.add_to(d_value, torch.bmm((weights if dropped is None else dropped).mT, d_out))
+        d_key, d_value = (
+            total.transpose(0, 1).to(grad.dtype, memory_format=torch.contiguous_format)
+            for total in (d_key.mul_(options.scale), d_value)
+        )
+        return d_query, d_key, d_value, None, None
+
+
+def by_matmul(
+    query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: AttentionOptions
+) -> Tensor:
+    return _Attention.apply(query, key, value, packing, options)

@@ -1,0 +1,105 @@
+"""The Llama family's decoder block on a packed row, with few passes over memory and few calls on the host."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lora import compute_dtype
+from utils.model.attention.interface import attend
+from utils.model.attention.layout import AttentionOptions, Packing
+from utils.model.gated_mlp import ACTIVATIONS, gated
+from utils.model.rope import rope, rotation_tables
+from utils.model.transforms.base import Transform
+from utils.model.transforms.lora_groups import GroupLoraLayers, LoraGroup
+
+_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3")
+_BLOCK_CLASSES = {(f"transformers.models.{name.lower()}", f"{name}DecoderLayer") for name in _FAMILIES}
+
+
+def _activation_name(mlp: Any) -> str | None:
+    x = torch.linspace(-4, 4, 17)
+    own = mlp.act_fn(x) if next(mlp.act_fn.parameters(), None) is None else x
+    return next((name for name, (f, _) in ACTIVATIONS.items() if torch.allclose(f(x), own, atol=1e-6)), None)
+
+
+def _tables(packing: Packing, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Once for all the blocks that share them. The entry holds `cos`, so that its id stays its own."""
+    if (key := ("rope", id(cos))) not in packing.cache:
+        packing.cache[key] = rotation_tables(cos, sin, dtype), cos
+    return packing.cache[key][0]
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Calls each layer's `forward` directly: ZeRO-3 gathers the block whole, and needs no hooks inside it."""
+
+    block: Any
+    activation: str
+    window: int | None
+    softcap: float | None
+    gate_and_up: LoraGroup | None
+    has_head_norms: bool  # Qwen3 and Gemma 3
+    has_output_norms: bool  # Gemma 2 and 3
+
+    def __call__(self, hidden_states: Tensor, **keywords: Any) -> Tensor:
+        block, packing = self.block, keywords.get("packing")
+        if packing is None or not packing.fused_blocks:
+            return type(block).forward(block, hidden_states, **keywords)
+        x = hidden_states.squeeze(0)
+        cos, sin = keywords["position_embeddings"]
+        tables = _tables(packing, cos, sin, compute_dtype(x))
+        attended = self._attention(block.input_layernorm.forward(x), tables, packing)
+        if self.has_output_norms:
+            x = x + block.post_attention_layernorm.forward(attended)
+            x = x + block.post_feedforward_layernorm.forward(
+                self._mlp(block.pre_feedforward_layernorm.forward(x))
+            )
+        else:
+            x = x + attended
+            x = x + self._mlp(block.post_attention_layernorm.forward(x))
+        return x.unsqueeze(0)
+
+    def _attention(self, x: Tensor, tables: tuple[Tensor, Tensor], packing: Packing) -> Tensor:
+        attention = self.block.self_attn
+        shape = (x.shape[0], -1, attention.head_dim)
+        query, key, value = (
+            p.forward(x).view(shape) for p in (attention.q_proj, attention.k_proj, attention.v_proj)
+        )
+        if self.has_head_norms:
+            query, key = attention.q_norm.forward(query), attention.k_norm.forward(key)
+        dropout = attention.attention_dropout if attention.training else 0.0
+        options = AttentionOptions(attention.scaling, dropout, self.window, self.softcap)
+        return attention.o_proj.forward(attend(*rope(query, key, tables), value, packing, options).flatten(1))
+
+    def _mlp(self, x: Tensor) -> Tensor:
+        mlp, group = self.block.mlp, self.gate_and_up
+        parts = group.parts(x) if group else (mlp.gate_proj.forward(x), mlp.up_proj.forward(x))
+        return mlp.down_proj.forward(gated(self.activation, parts))
+
+
+class FusedLlamaBlocks(Transform):
+    """Unpacked input still takes the block's own code, with which the start-up comparison checks ours."""
+
+    def __init__(self, lora_groups: GroupLoraLayers) -> None:
+        self._lora_groups, self.count = lora_groups, 0
+
+    def apply(self, model: Any) -> None:
+        groups = {tuple(group.layers): group for group in self._lora_groups.groups}
+        for block in model.modules():
+            family = type(block).__module__.rpartition(".")[0], type(block).__name__
+            if family in _BLOCK_CLASSES and (activation := _activation_name(block.mlp)):
+                attention, kind = block.self_attn, family[1]
+                # Only Mistral reads its window from the configuration, and only Gemma 2 caps its scores.
+                holder = attention.config if kind == "MistralDecoderLayer" else attention
+                block.forward = _Block(
+                    block,
+                    activation,
+                    getattr(holder, "sliding_window", None),
+                    attention.attn_logit_softcapping if kind == "Gemma2DecoderLayer" else None,
+                    groups.get((block.mlp.gate_proj, block.mlp.up_proj)),
+                    has_head_norms=hasattr(attention, "q_norm"),
+                    has_output_norms=hasattr(block, "pre_feedforward_layernorm"),
+                )
+                self.count += 1
