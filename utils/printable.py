@@ -2,7 +2,7 @@
 
 import unicodedata
 
-OPEN, CLOSE = "⟦", "⟧"  # around trained tokens
+OPEN, CLOSE = "⟦", "⟧"  # around scored tokens
 # Control and format characters, surrogates and Unicode's own line breaks.
 INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
 

@@ -53,7 +53,15 @@ def test_new_contents_are_noticed_with_the_same_size_and_time(path, prepare, tok
 
 @pytest.mark.parametrize(
     "flags",
-    ["--seed 1", "--max_seq_len 12", "--train_on all", "--data_split 1,1,0", "--response_column messages"],
+    [
+        "--seed 1",
+        "--max_seq_len 12",
+        "--train_on all",
+        "--data_split 1,1,0",
+        "--response_column messages",
+        "--system_prompt cat",
+        "--whole_files",
+    ],
 )
 def test_a_flag_that_decides_the_tokens_is_in_the_key(flags, path, prepare):
     prepare(path)
@@ -83,9 +91,10 @@ def test_a_full_disk_is_explained_and_leaves_no_entry(path, prepare, entries, mo
     save = ExampleWriter.save
 
     def fail_late(self, folder, part):
-        save(self, folder, part)
+        largest = save(self, folder, part)
         if part == "eval":
             raise OSError(28, "No space left on device")
+        return largest
 
     monkeypatch.setattr(ExampleWriter, "save", fail_late)
     with pytest.raises(UserError, match=r"(?s)No space left.*--data_output_path"):
@@ -103,7 +112,7 @@ def test_what_a_killed_run_left_is_removed(path, prepare, entries):
 
 
 def test_a_file_that_changes_during_the_build_is_refused(path, prepare, entries, monkeypatch):
-    monkeypatch.setattr(ExampleWriter, "save", lambda *_: write_jsonl(path, numbered(3)))
+    monkeypatch.setattr(ExampleWriter, "save", lambda *_: write_jsonl(path, numbered(3)) and 0)
     with pytest.raises(UserError, match="changed while"):
         prepare(path)
     assert entries() == []
@@ -121,7 +130,7 @@ def test_one_rank_builds_while_the_others_wait(path, prepare, monkeypatch):
 
     def slow_save(*arguments):
         time.sleep(0.2)
-        save(*arguments)
+        return save(*arguments)
 
     def rank(tokenizer):
         together.wait()

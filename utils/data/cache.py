@@ -6,7 +6,7 @@ import os
 import shutil
 import socket
 import stat
-import tempfile
+import uuid
 from array import array
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import IO, Any
 import numpy as np
 from filelock import FileLock
 
+from utils.atomic import atomic_folder
 from utils.data.examples import Examples
 from utils.errors import UserError
 
@@ -76,20 +77,13 @@ def _partial_prefix(entry: Path) -> str:
 
 
 def _build_atomically(entry: Path, build: Callable[[Path], dict[str, Any]]) -> None:
-    partial = Path(tempfile.mkdtemp(prefix=_partial_prefix(entry), dir=entry.parent))
     try:
-        (partial / "facts.json").write_text(json.dumps(build(partial)))
-        for path in partial.iterdir():
-            with path.open("rb+") as file:
-                os.fsync(file)
-        try:
-            partial.rename(entry)
-        except OSError:
-            # Some network file systems lock within a node only, so another node may have been first.
-            if not _load(entry):
-                raise
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        with atomic_folder(entry, entry.with_name(f"{_partial_prefix(entry)}{uuid.uuid4().hex}")) as partial:
+            (partial / "facts.json").write_text(json.dumps(build(partial)))
+    except OSError:
+        # Some network file systems lock within a node only, so another node may have been first.
+        if not _load(entry):
+            raise
 
 
 def _load(entry: Path) -> Entry | None:
@@ -115,20 +109,28 @@ class ExampleWriter:
         self._scratch = scratch
         self._positions = array("d")
         self._lengths = array("q")
+        self._kept: np.ndarray | None = None
 
     def __len__(self) -> int:
-        return len(self._lengths)
+        return len(self._lengths) if self._kept is None else int(self._kept.sum())
 
     def add(self, position: float, tokens: np.ndarray, loss_mask: np.ndarray) -> None:
         self._scratch.write(tokens.tobytes() + loss_mask.tobytes())
         self._positions.append(position)
         self._lengths.append(len(tokens))
 
-    def save(self, folder: Path, part: str) -> None:
+    def keep(self, kept: np.ndarray) -> None:
+        """Drops the examples that are not marked, in the order in which they were added."""
+        self._kept = kept
+
+    def save(self, folder: Path, part: str) -> int:
+        """Returns the largest token id."""
         self._scratch.flush()
         lengths = np.array(self._lengths, dtype=np.int64)
-        starts = 5 * (np.cumsum(lengths) - lengths)  # four bytes for a token and one for its mark
+        starts = 5 * (np.cumsum(lengths) - lengths)  # four bytes for a token and one for its loss mask
         order = np.argsort(self._positions, kind="stable")
+        if self._kept is not None:
+            order = order[self._kept[order]]
         np.save(folder / f"{part}.offsets.npy", np.concatenate([[0], np.cumsum(lengths[order])]))
         with (
             (folder / f"{part}.tokens.npy").open("wb") as tokens,
@@ -138,10 +140,22 @@ class ExampleWriter:
                 header = {
                     "descr": np.dtype(dtype).str,
                     "fortran_order": False,
-                    "shape": (int(lengths.sum()),),
+                    "shape": (int(lengths[order].sum()),),
                 }
                 np.lib.format.write_array_header_1_0(file, header)
-            for start, length in zip(starts[order], lengths[order], strict=True):
+            for start, length in zip(map(int, starts[order]), map(int, lengths[order]), strict=True):
                 example = os.pread(self._scratch.fileno(), 5 * length, start)
                 tokens.write(example[: 4 * length])
                 loss_mask.write(example[4 * length :])
+        return _largest(folder / f"{part}.tokens.npy")
+
+
+def _largest(path: Path) -> int:
+    """Read in pieces: mapping the file would count all of it as this process's memory."""
+    largest = 0
+    with path.open("rb") as file:
+        np.lib.format.read_magic(file)
+        np.lib.format.read_array_header_1_0(file)
+        while piece := file.read(2**16):
+            largest = max(largest, int(np.frombuffer(piece, np.int32).max()))
+    return largest

@@ -11,9 +11,10 @@ from utils.data.cache import file_digest, load_or_build, private_folder
 from utils.data.examples import Examples
 from utils.data.sources.resolve import Source, find_sources
 from utils.data.tokenizing.prompt_form import remember_form
-from utils.data.tokenizing.template import human_assistant_template
-from utils.data.tokenizing.tokenizer import end_token_id, tokenizer_identity
+from utils.data.tokenizing.template import HUMAN_ASSISTANT, built_in_template
+from utils.data.tokenizing.tokenizer import added_markers, end_token_id, tokenizer_identity
 from utils.errors import UserError
+from utils.printable import printable
 from utils.settings import Settings
 
 if TYPE_CHECKING:
@@ -22,7 +23,18 @@ if TYPE_CHECKING:
 NAMED_SET_LENGTH = 512
 LONGEST_DEFAULT_LENGTH = 4096
 # The flags that decide the tokens and do not show in the sources, the limits or the tokenizer.
-KEYED_FLAGS = ("seed", "prompt_column", "response_column", "train_on", "add_eot_token", "chat_template")
+KEYED_FLAGS = (
+    "seed",
+    "prompt_column",
+    "response_column",
+    "prompt_template",
+    "response_template",
+    "system_prompt",
+    "whole_files",
+    "train_on",
+    "add_eot_token",
+    "chat_template",
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +42,7 @@ class PreparedData:
     train: Examples
     eval: Examples  # may be empty
     largest_token_id: int
-    stop_token_ids: tuple[int, ...]  # the tokens that end a reply in this data
+    stop_token_ids: tuple[int, ...]  # the tokens that end a reply in this data; first, an ordinary last one
     report: tuple[str, ...]
 
 
@@ -51,7 +63,7 @@ def prepare_data(
     limits = [settings.max_seq_len or _default_length(source, position_limit) for source in sources]
     longest = max(limit for source, limit in zip(sources, limits, strict=True) if source.train)
     limits = [limit if source.train else longest for source, limit in zip(sources, limits, strict=True)]
-    fallback = human_assistant_template(tokenizer, end_token_id(tokenizer, settings))
+    fallback = built_in_template(HUMAN_ASSISTANT, tokenizer, end_token_id(tokenizer, settings))
     template = tokenizer.chat_template or fallback
     contents = _contents(sources)
 
@@ -64,12 +76,14 @@ def prepare_data(
 
     key = _key(settings, tokenizer, template, [contents, limits, fallback])
     (train, held, facts), cached = load_or_build(folder / key, build)
-    remember_form(tokenizer, facts["prompt_form"], facts["stop_token_ids"])
+    remember_form(tokenizer, facts)
     report = facts["report"]
     if facts["has_conversations"]:
         origin = "the Human/Assistant form" if template == fallback else "the model's"
         report.append(f"Chat template: {settings.chat_template or origin}")
         tokenizer.chat_template = template
+        if markers := added_markers(tokenizer):
+            report.append(f"New tokens for its markers: {' '.join(markers)}")
     elif settings.chat_template:
         report.append("Note: --chat_template is saved with the model, but no row is a conversation to use it")
     kept = _first(held, settings.max_eval_examples)
@@ -78,7 +92,9 @@ def prepare_data(
         + (f" (of {len(held):,}, by --max_eval_examples)" if len(kept) < len(held) else "")
         + (", from the cache" if cached else "")
     )
-    return PreparedData(train, kept, facts["largest_token_id"], tuple(facts["stop_token_ids"]), tuple(report))
+    return PreparedData(
+        train, kept, facts["largest_token_id"], tuple(facts["stop_token_ids"]), tuple(map(printable, report))
+    )
 
 
 def _default_length(source: Source, position_limit: int | None) -> int:

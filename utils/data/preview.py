@@ -17,7 +17,7 @@ BAR_WIDTH = 40
 
 
 def render_preview(data: PreparedData, tokenizer: "PreTrainedTokenizerBase", count: int) -> str:
-    lines = [*map(printable, data.report), "", "Tokens in a train example:", *_histogram(data.train.lengths)]
+    lines = [*data.report, "", "Tokens in a train example:", *_histogram(data.train.lengths)]
     shown = min(count, len(data.train))
     if shown:
         lines += ["", f"Trained tokens stand between {OPEN} and {CLOSE}."]
@@ -42,12 +42,12 @@ def _histogram(lengths: np.ndarray) -> list[str]:
 def _marked(examples: Examples, index: int, tokenizer: "PreTrainedTokenizerBase") -> str:
     tokens, loss_mask = examples[index]
     pieces, end, shown = [], 0, 0
-    for is_trained, run in groupby(loss_mask):
+    for is_scored, run in groupby(loss_mask):
         end += len(list(run))
         # Decoded from the start: alone, a run can lose its first space or begin inside a character.
         text = tokenizer.decode(tokens[:end].tolist(), clean_up_tokenization_spaces=False)
         if end < len(tokens):
             text = text.rstrip("\N{REPLACEMENT CHARACTER}")
         piece, shown = printable(text[shown:]), len(text)
-        pieces.append(f"{OPEN}{piece}{CLOSE}" if is_trained else piece)
+        pieces.append(f"{OPEN}{piece}{CLOSE}" if is_scored else piece)
     return "".join(pieces)

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from utils.data.parsing.shapes import PROMPTS
+from utils.data.parsing.names import PROMPTS
 from utils.data.reading.files import read_rows
 from utils.data.reading.records import optional_text
 from utils.errors import UserError

@@ -120,14 +120,15 @@ MALFORMED = {
     "open.json": (f"[{GOOD}", r"ends before its \]"),
     "scalar.jsonl": (GOOD + "17\n", r"row 2 \(line 2\): 17 is not an object"),
     "twice.jsonl": (GOOD + '{"text": "a", "text": "b"}', r"row 2 .*two fields called 'text'"),
-    "case.jsonl": (GOOD + '{"text": "a", "Text": "b"}', r"row 2 .*two fields called 'text'"),
+    "case.jsonl": (GOOD + '{"text": "a", "Text": "b"}', r"row 2 .*Text would be left out"),
     "list.jsonl": (GOOD + '{"text": ["a"]}', r"row 2 .*text holds a list"),
     "emoji.jsonl": (GOOD + '{"text": "a \\ud83d"}', r"row 2 .*half of a character"),
     "role.jsonl": ('{"messages": [{"role": "narrator", "content": "a"}]}', r"row 1 .*role 'narrator'"),
     "image.jsonl": ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', r"row 1 .*'image'"),
     "commas.csv": ("question,answer\na,b\nc,d,e\n", r"row 2 \(line 3\): the row has 3 cells"),
     "quote.csv": ('question,answer\na,"b\nc,d\n', r"row 1 \(line 2\): a quotation mark"),
-    "twice.csv": ("question,answer,Answer\na,b,c\n", r"two fields called 'answer'"),
+    "twice.csv": ("question,answer,Answer\na,b,c\n", r"Answer would be left out"),
+    "thrice.csv": ("question,answer,answer\na,b,c\n", r"two fields called 'answer'"),
     "headless.csv": ("the cat,sat\na,b\n", r"not recognised: \['the_cat', 'sat'\]"),
     "text-value.csv": ("id,kind,body\n1,text,a\n2,text,b\n", r"not recognised: \['id', 'kind', 'body'\]"),
     "latin.csv": ("question,answer\na,b\nnée,c\n".encode("cp1252"), r"line 3: this is not UTF-8"),
@@ -171,7 +172,7 @@ def test_an_endless_record_is_refused_quickly(name, before, repeated, message, t
 
 def test_the_limit_on_nesting_is_exact(tmp_path, prepare):
     def nested(levels):
-        row = {"text": "the cat", "extra": json.loads("[" * (levels - 1) + "1" + "]" * (levels - 1))}
+        row = {"text": "the cat", "meta": json.loads("[" * (levels - 1) + "1" + "]" * (levels - 1))}
         return write_jsonl(tmp_path / "a.jsonl", [row])
 
     assert len(prepare(nested(MAX_DEPTH)).train) == 1

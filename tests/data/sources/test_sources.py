@@ -79,8 +79,7 @@ def hub(tmp_path, monkeypatch):
     hub = SimpleNamespace(sets={}, scripts={}, commit="first", loads=0)
 
     def load_dataset(path, name=None, data_dir=None, revision=None, keep_in_memory=None):
-        if path in hub.scripts and revision != "refs/convert/parquet":
-            raise RuntimeError("Dataset scripts are no longer supported, but found script.py")
+        assert (path in hub.scripts) == (revision == "refs/convert/parquet")
         if (path, name or data_dir) not in hub.sets:
             raise datasets.exceptions.DatasetNotFoundError(f"Dataset '{path}' doesn't exist on the Hub")
         hub.loads += 1
@@ -91,7 +90,8 @@ def hub(tmp_path, monkeypatch):
     def dataset_info(self, repository, timeout):
         if not hub.commit:
             raise ConnectionError
-        return SimpleNamespace(sha=hub.commit)
+        script = SimpleNamespace(rfilename=f"{repository.split('/')[-1]}.py")
+        return SimpleNamespace(sha=hub.commit, siblings=[script] * (repository in hub.scripts))
 
     def list_repo_files(self, repository, revision, repo_type):
         return [".gitattributes", *(f"{config}/train/0000.parquet" for config in hub.scripts[repository])]

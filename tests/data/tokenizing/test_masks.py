@@ -53,6 +53,9 @@ TEMPLATES = {
 }
 
 
+REWRITING = ("thinks-in-last-turn", "prompt-opens-thinking", "other-closer-at-end")
+
+
 def unmarked(source):
     return re.sub("[«»]", "", source)
 
@@ -85,14 +88,22 @@ def test_random_conversations_are_scored_as_transformers_would_with_marks(name, 
         data = prepare(
             write_jsonl(tmp_path / "a.jsonl", [{"messages": m} for m in chats]), tokenizer=tokenizer
         )
+        if name in REWRITING:
+            chats = [m[: n + 1] for m in chats for n in range(len(m)) if m[n]["role"] == "assistant"]
         assert len(data.train) == len(chats)
         for number, messages in enumerate(chats):
             expected = reference.apply_chat_template(
                 messages, chat_template=marked, return_dict=True, return_assistant_tokens_mask=True
             )
-            tokens, trained = data.train[number]
+            expected_mask = list(map(bool, expected["assistant_masks"]))
+            if name in REWRITING:  # only the last reply is scored
+                start = max(
+                    n for n in range(len(expected_mask)) if expected_mask[n] > expected_mask[n - 1] and n
+                )
+                expected_mask[:start] = [False] * start
+            tokens, loss_mask = data.train[number]
             assert tokens.tolist() == expected["input_ids"]
-            assert trained.tolist() == list(map(bool, expected["assistant_masks"])), messages
+            assert loss_mask.tolist() == expected_mask, messages
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -123,7 +134,7 @@ def test_counting_bytes_gives_the_marks_that_the_tokenizers_offsets_give(change,
         passages.append(encode.Passage(text, [tuple(places[:2]), tuple(places[2:])], templated=True))
 
     def marks():
-        return [trained.tolist() for _, trained in encode.Encoder(tokenizer, 0).encode(passages)]
+        return [loss_mask.tolist() for _, loss_mask in encode.Encoder(tokenizer, 0).encode(passages)]
 
     assert (encode._token_bytes(backend) is None) == (change == "lowers")
     counted = marks()
@@ -248,13 +259,6 @@ def test_a_conversation_that_the_template_rejects_is_skipped_with_its_reason(cha
     data = chat(template(*CHATML, before=STRICT), turns("a", "b"), turns("a") + turns("a", "b"))
     assert len(data.train) == 1
     assert re.search(r"1 skipped: the chat template says 'roles must alternate'.*row 2", reported(data))
-
-
-def test_reasoning_that_the_template_drops_is_reported(chat, tokenizer):
-    source = template(CHATML[0], "{{ m.content.split('</think>')[-1] }}<|im_end|>", CHATML[2])
-    data = chat(source, turns("a", "<think>hmm</think>b"))
-    assert scored(data.train, tokenizer) == ["b<|im_end|>"]
-    assert "leaves out part of some replies" in reported(data)
 
 
 @pytest.mark.parametrize(

@@ -1,169 +1,173 @@
-"""Recognises what kind of data a set of columns is, and turns its rows into records."""
+"""Recognises what kind of data a set of columns is, and which of them to read as what."""
 
-import re
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-from utils.data.parsing.messages import conversation, read_messages
-from utils.data.reading.json_rows import decoded
-from utils.data.reading.records import (
-    Conversation,
-    Message,
-    Row,
-    Text,
-    Unusable,
-    asks_already,
-    column_name,
-    optional_text,
-    required_text,
-)
-from utils.errors import UserError
+from utils.data.parsing import names
+from utils.data.parsing.layout import Field, Layout
+from utils.data.parsing.messages import holds_messages, is_message_as_json
+from utils.data.parsing.names import first_of
+from utils.data.parsing.options import find_options
+from utils.data.parsing.pretokenized import LOSS_MASKS, read_tokens
+from utils.data.parsing.row_template import RowTemplate, row_template
+from utils.data.reading.records import Record, Row, column_name, find_column
 from utils.settings import Settings
 
-# In each list the first column that is present wins.
-CONVERSATIONS = ("messages", "conversations", "conversation")
-PROMPTS = ("prompt", "instruction", "question", "query", "problem", "input")
-REPLIES = ("chosen", "response", "completion", "output", "solution", "answer")
-CONTEXTS = ("input", "context")
-SYSTEMS = ("system", "system_prompt")
-ALPACA = ("instruction", "output")
-TEXTS = ("text", "chosen")
-# Pairs that are by convention two halves of one text, not a question and its answer.
-JOINED = (("prompt", "chosen"), ("prompt", "completion"))
-
-_MESSAGE_AS_JSON = re.compile(r'\s*\[?\s*\{.*?"(role|from)"\s*:', re.DOTALL)
+Columns = Mapping[str, Any]  # each with one of its values, or None where none is known
 
 
 @dataclass(frozen=True)
 class Shape:
-    columns: tuple[str, ...]
-    read: Callable[[Row], Text | Conversation]
+    columns: tuple[str, ...]  # those that make the prompt and the reply
+    read: Callable[[Row], Record]
     scores_all: bool = False  # of a record that is text, unless --train_on says otherwise
+    also_read: tuple[str, ...] = ()
+    layout: Layout | None = None
+    settled: bool = True  # whether the other columns are known to be of no use
 
 
-def recognise(columns: Collection[str], settings: Settings) -> Shape | None:
-    prompt, reply = _first(PROMPTS, columns), _first(REPLIES, columns)
-    # A `prompt` beside Alpaca's columns is often the whole formatted example.
-    if all(name in columns for name in ALPACA):
-        prompt, reply = ALPACA
-    if has_given_columns(columns, settings):
-        given_prompt, given_reply = given_columns(settings)
-        reply = given_reply or _first(REPLIES, set(columns) - {given_prompt})
-        prompt = given_prompt or (None if reply == "text" else _first(PROMPTS, set(columns) - {reply}))
-        if not reply:
-            return None
-    elif turns := _first(CONVERSATIONS, columns):
-        if "chosen" in columns:
-            return Shape((turns, "chosen"), partial(_preferred, turns))
-        return Shape((turns,), lambda row: _conversation(row, read_messages(row.get(turns), turns)))
-    elif not (prompt and reply):
-        prompt, reply = None, _first(TEXTS, columns)
+def recognise(columns: Columns, settings: Settings) -> Shape | None:
+    layout = _usual_layout(columns)
+    if not has_given_columns(columns, settings):
+        masks = tuple(name for name in ("labels", *LOSS_MASKS) if name in columns)
+        if "input_ids" in columns and (masks or not layout):
+            padding = ("attention_mask",) * ("attention_mask" in columns)
+            return Shape(("input_ids", *masks), read_tokens, also_read=padding)
+        return _shape(layout, columns, settings, settled=False) if layout else None
+    prompt, reply = (find_column(f, columns) if isinstance(f, str) else f for f in _given_fields(settings))
+    # Naming the column that would be read anyway confirms that reading.
+    if layout and not prompt and reply == (layout.reply or layout.turns):
+        return _shape(layout, columns, settings, settled=True)
+    taken = {column_name(name) for field in (prompt, reply) for name in _columns_of(field, columns)}
+    free = [name for name in columns if name not in taken]
+    settled = bool(prompt) or reply == "text"
+    if not settled:
+        prompt = first_of((*names.PROMPTS, "text"), free)
+        settled = not prompt and isinstance(reply, RowTemplate)
+    reply = reply or _usual_reply(free)
     if not reply:
         return None
-    if not prompt:
-        return Shape((reply,), partial(_whole, reply))
-    context = None if settings.prompt_column else _first(CONTEXTS, set(columns) - {prompt, reply})
-    has_more = context or _first((*SYSTEMS, "history"), columns)  # which joining would leave out
-    if (prompt, reply) in JOINED and not (has_more or settings.chat_template):
-        return Shape((prompt, reply), partial(_pair, prompt, None, reply, True), reply == "chosen")
-    used = tuple(name for name in (prompt, context, reply) if name)
-    return Shape(used, partial(_pair, prompt, context, reply, False), (prompt, reply) == JOINED[0])
+    return _shape(Layout(reply, prompt), columns, settings, settled)
 
 
-def given_columns(settings: Settings) -> tuple[str, str]:
-    return column_name(settings.prompt_column or ""), column_name(settings.response_column or "")
+def question_layout(columns: Columns) -> Layout | None:
+    """For rows that need have no reply."""
+    usual = _usual_layout(columns)
+    if usual and (usual.turns or usual.prompt):
+        layout = usual
+    elif turns := _column_of_messages(columns):
+        layout = Layout(turns=turns)
+    elif prompt := first_of((*names.PROMPTS, "text"), columns):
+        layout = Layout(prompt=prompt)
+    else:
+        return None
+    return _with_companions(layout, columns, adds_passages=True)
+
+
+def given_names(settings: Settings) -> list[str]:
+    """The fields that the flags name."""
+    fields = filter(None, _given_fields(settings))
+    return [name for f in fields for name in ((f,) if isinstance(f, str) else f.names)]
 
 
 def has_given_columns(columns: Collection[str], settings: Settings) -> bool:
-    given = [name for name in given_columns(settings) if name]
-    return bool(given) and all(name in columns for name in given)
+    given = given_names(settings)
+    return bool(given) and all(find_column(name, columns) for name in given)
 
 
-def _first(names: tuple[str, ...], columns: Collection[str]) -> str | None:
-    return next((name for name in names if name in columns), None)
+def _given_fields(settings: Settings) -> tuple[Field | None, Field | None]:
+    prompt, reply = settings.prompt_template, settings.response_template
+    return (
+        row_template(prompt, "--prompt_template") if prompt else settings.prompt_column,
+        row_template(reply, "--response_template") if reply else settings.response_column,
+    )
 
 
-def _holds_messages(value: Any) -> bool:
-    """Never true of text, since a reply may well be JSON that looks like messages."""
-    if isinstance(value, list):
-        return not value or _holds_messages(value[0]) or _is_message_as_json(value[0])
-    return isinstance(value, dict) and any(column_name(name) in ("role", "from") for name in value)
+def _columns_of(field: Field | None, columns: Collection[str]) -> tuple[str, ...]:
+    return field.columns_in(columns) if isinstance(field, RowTemplate) else (field,) if field else ()
 
 
-def _is_message_as_json(value: Any) -> bool:
-    return isinstance(value, str) and bool(_MESSAGE_AS_JSON.match(value))
+def _usual_reply(columns: Collection[str]) -> str | None:
+    return first_of(names.REPLIES + (names.CHOICES if find_options(columns) else ()), columns)
 
 
-def _turns(row: Row, column: str, role: str) -> list[Message]:
-    value = row.get(column)
-    if _holds_messages(value):
-        return read_messages(value, column)
-    return [{"role": role, "content": required_text(value, column)}]
+def _column_of_messages(columns: Columns) -> str | None:
+    for name, value in columns.items():
+        is_chat = holds_messages(value) if isinstance(value, list) else is_message_as_json(value)
+        if value and is_chat and name != "history" and not names.is_metadata(name):
+            return name
+    return None
 
 
-def _refuse_undesirable(row: Row) -> None:
-    """Unpaired preference data has bad replies too, marked false."""
-    if str(row.get("kto_tag", row.get("label"))).casefold() == "false":
-        raise Unusable("the reply is labelled false")
+def _usual_layout(columns: Columns) -> Layout | None:
+    if turns := first_of(names.CONVERSATIONS, columns):
+        return Layout(first_of(("chosen",), columns), turns=turns)
+    # A `prompt` beside Alpaca's columns is often the whole formatted example.
+    usual = (first_of(names.PROMPTS, columns), _usual_reply(columns))
+    for prompt, reply in (names.ALPACA, usual, *names.PAIRS):
+        if prompt in columns and reply in columns:
+            return Layout(reply, prompt)
+    if text := first_of(names.TEXTS, columns):
+        return Layout(text)
+    turns = _column_of_messages(columns)
+    return Layout(first_of(names.REPLIES, set(columns) - {turns}), turns=turns) if turns else None
 
 
-def _conversation(row: Row, messages: list[Message]) -> Conversation:
-    _refuse_undesirable(row)
-    system = optional_text(row.get(_first(SYSTEMS, row) or SYSTEMS[0]), "system")
-    return conversation(messages, system, row.get("tools") or row.get("functions"))
+def _with_companions(layout: Layout, columns: Columns, adds_passages: bool) -> Layout:
+    """Adds the columns that belong with the prompt, the reply or the conversation."""
+    taken = {name for f in (layout.prompt, layout.reply, layout.turns) for name in _columns_of(f, columns)}
+    free = {name: value for name, value in columns.items() if name not in taken}
+    is_text = not (layout.prompt or layout.turns or holds_messages(columns.get(str(layout.reply))))
+    if is_text and layout.reply != "chosen":
+        return layout
+    verdict = first_of(names.VERDICTS, free)
+    layout = replace(
+        layout,
+        systems=tuple(name for name in names.SYSTEMS if name in free),
+        tools=tuple(name for name in names.TOOLS if name in free),
+        verdict=verdict,
+    )
+    if not isinstance(layout.reply, RowTemplate):
+        held = [name for name, value in free.items() if isinstance(value, str | list)]
+        layout = replace(layout, reasoning=next(filter(names.is_reasoning, held), None))
+    if not layout.prompt:
+        return layout
+    more = dict.fromkeys((*names.INPUTS, *names.PASSAGES, *names.PROMPTS) if adds_passages else ())
+    # A template that letters the options itself still needs an answer's position turned into its letter.
+    is_lettered = isinstance(layout.prompt, str) or "lettered" in layout.prompt.source
+    candidates = free if isinstance(layout.prompt, str) else columns
+    return replace(
+        layout,
+        more_prompt=tuple(name for name in more if name in free),
+        options=find_options(candidates) if is_lettered else None,
+        history=first_of(("history",), free),
+    )
 
 
-def _whole(column: str, row: Row) -> Text | Conversation:
-    if _holds_messages(row.get(column)):
-        return _conversation(row, read_messages(row[column], column))
-    return Text("", required_text(row.get(column), column))
+def _shape(layout: Layout, columns: Columns, settings: Settings, settled: bool) -> Shape:
+    names_prompt = (settings.prompt_column or settings.prompt_template) and has_given_columns(
+        columns, settings
+    )
+    layout = _with_companions(layout, columns, adds_passages=not names_prompt)
+    pair = (layout.prompt, layout.reply)
+    has_more = layout.systems or layout.history or first_of(names.INPUTS, layout.more_prompt)
+    joined = pair in names.JOINED and not (has_more or settings.chat_template or settings.system_prompt)
+    return shape_of(replace(layout, joined=joined), columns, settled)
 
 
-def _continued(before: list[Message], reply: list[Message]) -> list[Message]:
-    """Some preference sets repeat the whole conversation in `chosen`."""
-    return before + reply if reply[0]["role"] == "assistant" else reply
-
-
-def _preferred(turns: str, row: Row) -> Conversation:
-    messages = read_messages(row.get(turns), turns)
-    if isinstance(row[turns], str) and _is_message_as_json(row.get("chosen")):  # both are cells of a table
-        row = row | {"chosen": decoded(row["chosen"], "chosen")}
-    if messages[-1]["role"] != "assistant":
-        messages = _continued(messages, _turns(row, "chosen", "assistant"))
-    elif row.get("chosen"):
-        messages = _continued(messages[:-1], _turns(row, "chosen", "assistant"))
-    return _conversation(row, messages)
-
-
-def _pair(prompt: str, context: str | None, reply: str, joined: bool, row: Row) -> Text | Conversation:
-    extra = optional_text(row.get(context), context) if context else ""
-    if extra.strip() and not _holds_messages(row.get(prompt)):
-        asked = optional_text(row.get(prompt), prompt)
-        row = row | {prompt: f"{asked}\n\n{extra}" if asked.strip() else extra}
-    if not (_holds_messages(row.get(prompt)) or _holds_messages(row.get(reply))):
-        text = Text(required_text(row.get(prompt), prompt), required_text(row.get(reply), reply))
-        if joined or asks_already(text.prompt):
-            _refuse_undesirable(row)
-            return text
-    before = [*_history(row), *_turns(row, prompt, "user")]
-    return _conversation(row, _continued(before, _turns(row, reply, "assistant")))
-
-
-def _history(row: Row) -> list[Message]:
-    """Alpaca's earlier turns: pairs of a prompt and a reply."""
-    history = row.get("history")
-    if isinstance(history, str):
-        history = decoded(history, "history") if history.lstrip().startswith("[") else None
-    if not isinstance(history, list) or not history:
-        return []
-    if _holds_messages(history):
-        return read_messages(history, "history")
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise UserError("history is not a list of [prompt, reply] pairs.")
-    return [
-        {"role": role, "content": optional_text(text, "history")}
-        for pair in history
-        for role, text in zip(("user", "assistant"), pair, strict=True)
+def shape_of(layout: Layout, columns: Columns, settled: bool) -> Shape:
+    main = [name for f in (layout.turns, layout.prompt, layout.reply) for name in _columns_of(f, columns)]
+    is_verdict = str(columns.get(layout.verdict or "")).casefold() in ("true", "false")
+    others = [
+        *layout.systems,
+        layout.history,
+        *layout.more_prompt,
+        *(layout.options.columns if layout.options else ()),
+        layout.reasoning,
+        *layout.tools,
+        layout.verdict if is_verdict else None,
     ]
+    scores_all = (layout.prompt, layout.reply) == names.JOINED[0]
+    also_read = tuple(name for name in others if name and name not in main)
+    return Shape(tuple(dict.fromkeys(main)), layout.read, scores_all, also_read, layout, settled)

@@ -8,14 +8,22 @@ from pathlib import Path
 from typing import IO, Any, TextIO, cast
 
 from utils.data.reading.json_rows import JsonRows
-from utils.data.reading.records import MAX_CHARACTERS, Row, check_limits, too_large, with_column_names
+from utils.data.reading.records import (
+    MAX_CHARACTERS,
+    Row,
+    check_limits,
+    is_message,
+    too_large,
+    with_column_names,
+)
 from utils.data.reading.table_rows import HeaderTest, TableRows
 from utils.errors import UserError
 
 JSON = (".json", ".jsonl", ".ndjson")
 TABLES = {".csv": ",", ".tsv": "\t"}
 COLUMNAR = (".parquet", ".arrow")
-SUFFIXES = (*JSON, *TABLES, *COLUMNAR, ".txt")
+TEXT = (".txt", ".md")
+SUFFIXES = (*JSON, *TABLES, *COLUMNAR, *TEXT)
 _FEATHER = b"ARROW1"  # pandas and polars save this form of Arrow, and `datasets` the other
 SAVE_AS_UTF8 = 'Save the file as UTF-8 (in a spreadsheet, "CSV UTF-8").'
 
@@ -24,7 +32,9 @@ def format_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_rows(path: Path, is_header: HeaderTest, notes: list[str]) -> Iterator[tuple[str, Row]]:
+def read_rows(
+    path: Path, is_header: HeaderTest, notes: list[str], whole_files: bool = False
+) -> Iterator[tuple[str, Row]]:
     """Whatever is passed over that is not blank gets a line in `notes`."""
     if format_of(path) not in SUFFIXES:
         raise UserError(
@@ -32,16 +42,18 @@ def read_rows(path: Path, is_header: HeaderTest, notes: list[str]) -> Iterator[t
             f"Save it as one of {', '.join(SUFFIXES)}, gzipped or not.",
         )
     rows: Any = None
-    number = 1
+    number, name = 1, str(path)
 
     def place() -> str:
         line = f" (line {rows.line})" if hasattr(rows, "line") else ""
-        return f"{path}, row {number}{line}"
+        return f"{name}, row {number}{line}"
 
     try:
         with _open(path) as stream:
-            rows = _reader(format_of(path), stream, is_header, notes)
+            rows = _reader(format_of(path), stream, is_header, notes, whole_files)
             for row in rows:
+                if isinstance(row, list) and (not row or is_message(row[0])):
+                    row = {"messages": row}
                 if not isinstance(row, dict):
                     raise UserError(f"{row!r:.40} is not an object with named fields.")
                 check_limits(row)
@@ -60,7 +72,9 @@ def _open(path: Path) -> IO[bytes]:
     return cast(IO[bytes], gzip.open(path)) if path.suffix.lower() == ".gz" else path.open("rb")
 
 
-def _reader(suffix: str, stream: IO[bytes], is_header: HeaderTest, notes: list[str]) -> Any:
+def _reader(
+    suffix: str, stream: IO[bytes], is_header: HeaderTest, notes: list[str], whole_files: bool
+) -> Any:
     if suffix in COLUMNAR:
         return _columnar_rows(stream, suffix)
     text = io.TextIOWrapper(stream, encoding="utf-8-sig")
@@ -68,7 +82,17 @@ def _reader(suffix: str, stream: IO[bytes], is_header: HeaderTest, notes: list[s
         return JsonRows(text)
     if suffix in TABLES:
         return TableRows(_lines(text), TABLES[suffix], is_header, notes)
-    return _TextRows(text)
+    return _document(text) if whole_files or suffix == ".md" else _TextRows(text)
+
+
+def _document(text: TextIO) -> Iterator[Row]:
+    document = io.StringIO()
+    for line in _lines(text):
+        document.write(line)
+        if document.tell() > MAX_CHARACTERS:
+            raise too_large()
+    # Editors differ in whether they end the last line.
+    yield {"text": document.getvalue().lstrip("\n").rstrip()}
 
 
 def _lines(text: TextIO) -> Iterator[str]:

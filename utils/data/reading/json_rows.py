@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any, TextIO
 
-from utils.data.reading.records import MAX_CHARACTERS, check_limits, refuse_repeats, too_deep, too_large
+from utils.data.reading.records import (
+    MAX_CHARACTERS,
+    check_limits,
+    is_message,
+    refuse_repeats,
+    too_deep,
+    too_large,
+)
 from utils.errors import UserError
 
 CHUNK = 2**20
@@ -72,9 +79,25 @@ class JsonRows:
     def _values(self) -> Iterator[Any]:
         while start := self._peek():
             if start == "[":
-                yield from self._array()
+                yield from self._rows_or_conversation()
             else:
                 yield self._value()
+
+    def _rows_or_conversation(self) -> Iterator[Any]:
+        """An array holds rows, unless it holds the messages of one."""
+        line, values = self.line, self._array()
+        first = list(islice(values, 1))
+        if not (first and is_message(first[0])):
+            yield from chain(first, values)
+            return
+        characters = 0
+        for message in values:
+            first.append(message)
+            characters += len(str(message))
+            if characters > MAX_CHARACTERS:
+                raise too_large()
+        self.line = line
+        yield first
 
     def _array(self) -> Iterator[Any]:
         self._at += 1
@@ -138,4 +161,12 @@ class JsonRows:
 def _unwrapped(only_value: Any) -> list[Any]:
     fields = only_value if isinstance(only_value, dict) else {}
     lists = [fields[name] for name in WRAPPERS if isinstance(fields.get(name), list)]
-    return lists[0] if len(lists) == 1 and all(isinstance(row, dict) for row in lists[0]) else [only_value]
+    return lists[0] if len(lists) == 1 and all(map(_is_row, lists[0])) else [only_value]
+
+
+def _is_row(value: Any) -> bool:
+    return (
+        is_message(next(iter(value), None))
+        if isinstance(value, list)
+        else isinstance(value, dict) and not is_message(value)
+    )

@@ -2,9 +2,13 @@
 
 import json
 import math
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
+
+import numpy as np
 
 from utils.errors import UserError
 
@@ -14,6 +18,18 @@ MAX_DEPTH = 64
 Row = dict[str, Any]
 Message = dict[str, Any]
 
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(
+        ("assistant", "gpt", "chatgpt", "bot", "model", "function_call", "tool_call"), "assistant"
+    ),
+    **dict.fromkeys(
+        ("tool", "observation", "function", "function_response", "tool_response", "ipython"), "tool"
+    ),
+}
+_SPEAKERS = {"system": "System", "user": "Human", "assistant": "Assistant", "tool": "Tool"}
+
 
 @dataclass(frozen=True)
 class Text:
@@ -21,6 +37,19 @@ class Text:
 
     prompt: str
     reply: str
+    # Only for a prompt in rm-static's form, before which they are written in the same form.
+    system: str = ""
+    before: str = ""
+
+    @property
+    def has_system_line(self) -> bool:
+        return self.prompt.lstrip().startswith("System:")
+
+    @property
+    def whole_prompt(self) -> str:
+        is_new = self.system and self.system.strip() not in self.prompt[: len(self.system) + 16]
+        before = (as_transcript([{"role": "system", "content": self.system}]) if is_new else "") + self.before
+        return f"{before}\n\n{self.prompt.lstrip()}" if before else self.prompt
 
 
 @dataclass(frozen=True)
@@ -29,6 +58,28 @@ class Conversation:
 
     messages: list[Message]
     tools: list[dict[str, Any]]
+
+    @property
+    def system(self) -> str:
+        return next((message["content"] for message in self.messages if message["role"] == "system"), "")
+
+    def with_system(self, system: str) -> "Conversation":
+        return Conversation([{"role": "system", "content": system}, *self.messages], self.tools)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A row that was tokenized elsewhere."""
+
+    ids: np.ndarray
+    loss_mask: np.ndarray
+
+
+Record = Text | Conversation | Tokens
+
+
+class NotText(UserError):
+    """A field holds a structure, so the row has to be read in another way."""
 
 
 class Unusable(Exception):
@@ -72,10 +123,26 @@ def column_name(written: str) -> str:
 
 
 def with_column_names(fields: dict[str, Any]) -> Row:
-    row = {column_name(name): value for name, value in fields.items()}
-    if len(row) < len(fields):
-        refuse_repeats([column_name(name) for name in fields])
-    return row
+    row = dict(zip(map(column_name, fields), fields.values(), strict=True))
+    return row if len(row) == len(fields) else dict(zip(column_names(fields), fields.values(), strict=True))
+
+
+def column_names(written: Collection[str]) -> list[str]:
+    """Fields that would become one column keep their own spellings, so that a flag can name either."""
+    counts = Counter(map(column_name, written))
+    return [name if counts[column_name(name)] > 1 else column_name(name) for name in written]
+
+
+def find_column(name: str, columns: Collection[str]) -> str | None:
+    return next((spelling for spelling in (name, column_name(name)) if spelling in columns), None)
+
+
+def is_message(value: Any) -> bool:
+    """As opposed to a row, which may have a role too, or be one turn of a conversation that it names."""
+    fields = with_column_names(value) if isinstance(value, dict) else {}
+    has_role = str(fields.get("role") or fields.get("from")).strip().casefold() in ROLES
+    is_turn_of = any(name.startswith(("conv", "session", "thread", "dialog", "chat")) for name in fields)
+    return has_role and not is_turn_of and any(name in fields for name in ("content", "value", "parts"))
 
 
 def refuse_repeats(names: list[str]) -> None:
@@ -96,10 +163,7 @@ def optional_text(value: Any, name: str) -> str:
         return json.dumps(value)
     if isinstance(value, dict | list | bytes):
         found = "an object" if isinstance(value, dict) else "a list" if isinstance(value, list) else "bytes"
-        raise UserError(
-            f"{name} holds {found} where text is expected.",
-            "Correct it, or name other columns with --prompt_column and --response_column.",
-        )
+        raise NotText(f"{name} holds {found} where text is expected.")
     return str(value)
 
 
@@ -113,3 +177,24 @@ def required_text(value: Any, name: str) -> str:
 def asks_already(prompt: str) -> bool:
     """A prompt in rm-static's form has been through a template, and must not pass through another."""
     return prompt.rstrip().endswith("Assistant:")
+
+
+def as_transcript(messages: list[Message]) -> str:
+    """Turns in rm-static's form. One that is a transcript already stays as it is."""
+    texts = ((_SPEAKERS[message["role"]], message["content"].strip()) for message in messages)
+    return "".join(
+        f"\n\n{text}" if text.startswith(f"{who}:") else f"\n\n{who}: {text}" for who, text in texts
+    )
+
+
+def split_reasoning(reply: str) -> tuple[str, str]:
+    """The reasoning with which a reply opens, and the rest. The prompt may have had the first tag."""
+    before, closed, answer = reply.partition("</think>")
+    opening, opened, reasoning = before.partition("<think>")
+    if not closed or (opened and opening.strip()):
+        return "", reply
+    return (reasoning if opened else before).strip("\n"), answer.lstrip("\n")
+
+
+def with_reasoning(reasoning: str, answer: str) -> str:
+    return f"<think>\n{reasoning}\n</think>\n\n{answer}"

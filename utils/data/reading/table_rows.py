@@ -4,7 +4,14 @@ import csv
 from collections.abc import Callable, Collection, Iterator
 from itertools import chain, islice
 
-from utils.data.reading.records import MAX_CHARACTERS, Row, column_name, refuse_repeats, too_large
+from utils.data.reading.records import (
+    MAX_CHARACTERS,
+    Row,
+    column_name,
+    column_names,
+    refuse_repeats,
+    too_large,
+)
 from utils.errors import UserError
 
 DELIMITERS = ",;\t|"
@@ -52,7 +59,7 @@ class TableRows:
             while cells and not cells[-1].strip():
                 cells.pop()
             if not header:
-                header = [column_name(cell) for cell in cells]
+                header = column_names([cell.strip() for cell in cells])
                 refuse_repeats([name for name in header if name])
             elif len(cells) > len(header):
                 raise UserError(
@@ -85,4 +92,7 @@ class TableRows:
 
 
 def _repeats(header: list[str], cells: list[str]) -> bool:
-    return all(column_name(cell.strip("\ufeff")) == name for name, cell in zip(header, cells, strict=True))
+    return all(
+        column_name(cell.strip("\ufeff")) == column_name(name)
+        for name, cell in zip(header, cells, strict=True)
+    )

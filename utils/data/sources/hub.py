@@ -19,13 +19,13 @@ def hub_splits(repository: str, config: str | None, cache_folder: Path) -> Split
     """Remembers the files of each commit, since importing `datasets` and asking it takes seconds."""
     name = hashlib.sha256(f"{repository}:{config}".encode()).hexdigest()[:32]
     note = cache_folder / f"hub-{name}.json"
-    commit = _latest_commit(repository)
+    commit, has_script = _look_up(repository)
     with FileLock(note.with_suffix(".lock")):
         if splits := _remembered(note, commit):
             return splits
         files = {
             str(split): [shard["filename"] for shard in rows.cache_files]
-            for split, rows in _download(repository, config).items()
+            for split, rows in _download(repository, config, has_script).items()
         }
         note.write_text(json.dumps({"commit": commit, "files": files}))
     return _as_paths(files)
@@ -45,26 +45,28 @@ def _remembered(note: Path, commit: str | None) -> Splits:
     return splits if present and commit in (None, known["commit"]) else {}
 
 
-def _latest_commit(repository: str) -> str | None:
+def _look_up(repository: str) -> tuple[str | None, bool]:
+    """Its latest commit, and whether it has a loader script."""
     from huggingface_hub import HfApi
 
     try:
-        return HfApi().dataset_info(repository, timeout=ANSWER_SECONDS).sha
+        info = HfApi().dataset_info(repository, timeout=ANSWER_SECONDS)
     except Exception:  # Offline, the last download serves. Without one, downloading says what is wrong.
-        return None
+        return None, False
+    script = f"{repository.rpartition('/')[2]}.py"
+    return info.sha, any(file.rfilename == script for file in info.siblings or ())
 
 
-def _download(repository: str, config: str | None) -> Any:
+def _download(repository: str, config: str | None, has_script: bool) -> Any:
     import datasets
 
     from utils.hub import without_credentials
 
     try:
-        try:
+        # Asked for a script set, `datasets` refuses only until it has cached any part of it. From then on it
+        # looks for the configuration in that cache, so its refusal cannot be the sign of a script.
+        if not has_script:
             return datasets.load_dataset(repository, config, keep_in_memory=False)
-        except RuntimeError as error:
-            if "scripts are no longer supported" not in str(error):
-                raise
         folder = _converted_config(repository, config)
         return datasets.load_dataset(
             repository, data_dir=folder, revision=PARQUET_BRANCH, keep_in_memory=False

@@ -1,13 +1,15 @@
 """From the names on the command line to the local files that hold their train and evaluation rows."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from utils.data.parsing.named_sets import LOCAL_JSON, NamedSet, find_named_set
 from utils.data.reading.files import SUFFIXES, format_of
-from utils.data.sources.folders import EVAL_WORDS, TRAIN_WORDS, Splits, folder_splits, words
+from utils.data.sources.folders import Search, Splits, folder_splits, glob_splits
 from utils.data.sources.hub import hub_splits
+from utils.data.sources.listing import split_glob
+from utils.data.sources.split_names import EVAL_WORDS, TRAIN_WORDS, words
 from utils.errors import UserError
 from utils.settings import Settings
 
@@ -28,12 +30,16 @@ class Source:
 
 
 def find_sources(settings: Settings, cache_folder: Path) -> list[Source]:
+    written = (settings.output_dir, settings.tensorboard_path, settings.data_output_path, cache_folder)
+    outputs = {folder.expanduser().resolve() for folder in written if folder}
     sources = []
     for flag in ("data_path", "sft_only_data_path", "eval_data_path"):
         for name in getattr(settings, flag):
             named = find_named_set(name)
             path, config, split = _parse(name)
-            splits = _splits(path, config, named, cache_folder)
+            splits = _splits(
+                path, Search(config, outputs, settings.whole_files, bool(split)), named, cache_folder
+            )
             if split and split not in splits:
                 raise UserError(f"{path} has no split called {split}; it has {', '.join(splits)}.")
             train: str | None
@@ -62,13 +68,29 @@ def find_sources(settings: Settings, cache_folder: Path) -> list[Source]:
                     unused=[other for other in splits if other not in (train, held)],
                 )
             )
-    return sources
+    return [_without_eval_files(source, sources) for source in sources]
+
+
+def _without_eval_files(source: Source, sources: list[Source]) -> Source:
+    """A pattern can match the files that --eval_data_path names, which must not be trained on."""
+    if not (source.train and _is_pattern(_parse(source.name)[0])):
+        return source
+    held = {file.resolve() for other in sources if not other.train for file in other.eval}
+    return replace(
+        source, train=[file for file in source.train if file.resolve() not in held] or source.train
+    )
+
+
+def _is_pattern(path: str) -> bool:
+    return not Path(path).expanduser().exists() and split_glob(Path(path)) is not None
 
 
 def _parse(name: str) -> tuple[str, str | None, str | None]:
     """NAME[:CONFIG[:SPLIT]], unless the colons are part of a path."""
     path, options = name, list[str]()
     while ":" in path and len(options) < 2 and not Path(path).expanduser().exists():
+        if "/" in path.rpartition(":")[2] and _is_pattern(path):
+            break
         path, _, last = path.rpartition(":")
         options.insert(0, last)
     config, split = [*options, "", ""][:2]
@@ -78,22 +100,24 @@ def _parse(name: str) -> tuple[str, str | None, str | None]:
 def from_any_folder(name: str) -> str:
     """A name for the same source that does not depend on the working folder."""
     path = _parse(name)[0]
-    if not (name == LOCAL_JSON or Path(path).expanduser().exists()):
+    if not (name == LOCAL_JSON or Path(path).expanduser().exists() or _is_pattern(path)):
         return name
     absolute = str(Path(path).expanduser().absolute()) + name[len(path) :]
     # The working folder's own name must not turn the source into a named set.
     return absolute if find_named_set(absolute) is find_named_set(name) else absolute.replace("/", "/./")
 
 
-def _splits(name: str, config: str | None, named: NamedSet | None, cache_folder: Path) -> Splits:
-    path = Path(name).expanduser()
+def _splits(name: str, search: Search, named: NamedSet | None, cache_folder: Path) -> Splits:
+    path, config = Path(name).expanduser(), search.config
     if name and path.is_dir():
         # Only a full copy of a named set has its configuration as a file or folder.
         if not config and named and named.config and any(path.glob(f"{named.config}*")):
             config = named.config
-        return folder_splits(path, config)
+        return folder_splits(path, replace(search, config=config))
     if path.is_file():
         return {"train": [path]}
+    if pattern := split_glob(path):
+        return glob_splits(*pattern, search)
     if name.endswith(LOCAL_JSON):
         folder = Path(name.removesuffix(LOCAL_JSON), "data")
         splits = {split: [(folder / f"{split}.json").resolve()] for split in ("train", "eval")}

@@ -18,6 +18,7 @@ class Selection:
     train: np.ndarray
     eval: np.ndarray
     eval_origin: str
+    is_held_out: bool  # chosen here, and not given by the user or by DeepSpeed-Chat's rule
 
 
 def cut(rows: int, shares: Sequence[float], seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -41,11 +42,12 @@ def select_rows(source: Source, train_rows: int, eval_rows: int, seed: int, need
         train, held = cut(train_rows, (9, 1), seed)
         origin = "a tenth of its train split"
     train, held = our_share(train), our_share(held)
+    is_held_out = False
     if source.train and not needs_eval:
         held, origin = held[:0], "--eval_data_path replaces its own"
     elif not source.eval and not cut_in_two:
         count = min(len(train) // HELD_OUT_ONE_IN, MOST_HELD_OUT)
-        train, held = train[count:], train[:count]
+        train, held, is_held_out = train[count:], train[:count], True
         origin = f"held out with --seed {seed}" if count else "too few rows to hold any out"
     # Evaluation rows stay shuffled, so that --max_eval_examples takes a fair sample.
-    return Selection(train if source.shares else np.sort(train), held, origin)
+    return Selection(train if source.shares else np.sort(train), held, origin, is_held_out)

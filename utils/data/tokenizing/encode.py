@@ -1,4 +1,4 @@
-"""From text, and the places of the replies in it, to tokens and the marks of those that are scored."""
+"""From text, and the places of the replies in it, to tokens and their loss masks."""
 
 import unicodedata
 from bisect import bisect_left, bisect_right
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Span = tuple[int, int]
+Example = tuple[np.ndarray, np.ndarray]  # tokens and their loss mask
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Passage:
     text: str
     replies: Sequence[Span] | None  # the characters that are scored; None for all
     templated: bool  # a chat template has written the begin and end tokens
+    is_document: bool = False  # plain text, which can be cut anywhere
 
 
 def begin_tokens(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
@@ -37,12 +39,26 @@ class Encoder:
         self._end = end_token_id
         self._backend: Any = _bare_backend(tokenizer) if hasattr(tokenizer, "backend_tokenizer") else None
 
-    def encode(self, passages: Sequence[Passage]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def encode(self, passages: Sequence[Passage]) -> Iterator[Example]:
         """The call does the work that needs no Python, and can run in a thread. Iterating does the rest."""
         found = self._by_offsets(passages) if self._backend else self._by_prefixes(passages)
         return (self._example(passage, *tokens) for passage, tokens in zip(passages, found, strict=True))
 
-    def _example(self, passage: Passage, ids: list[int], spans: list[Span]) -> tuple[np.ndarray, np.ndarray]:
+    def consecutive(self, tokens: np.ndarray, limit: int) -> list[Example]:
+        """A long text as examples that score each of its tokens once.
+
+        Nothing predicts an example's first token. So each starts with the begin token, if the model has one,
+        and else with the last token of the example before.
+        """
+        begin = self._begin if len(self._begin) < limit else []
+        lead, examples = len(begin) or 1, []
+        for start in range(lead, len(tokens), limit - lead):
+            piece = tokens[start - lead : start - lead + limit].copy()
+            piece[: len(begin)] = begin
+            examples.append((piece, np.arange(len(piece)) >= lead))
+        return examples
+
+    def _example(self, passage: Passage, ids: list[int], spans: list[Span]) -> Example:
         begin, end = [], []
         if not passage.templated:
             begin = [] if ids[: len(self._begin)] == self._begin else self._begin
@@ -74,7 +90,9 @@ class Encoder:
         ends = self._token_bytes[ids].cumsum().tolist()
         if ends[-1:] != [len(text.encode())] or not unicodedata.is_normalized("NFC", text):
             return _with_spans(passage, self._backend.encode(text, add_special_tokens=False))
-        spans = [(len(text[:start].encode()), len(text[:end].encode())) for start, end in passage.replies]
+        spans = passage.replies
+        if not text.isascii():
+            spans = [(len(text[:start].encode()), len(text[:end].encode())) for start, end in spans]
         return ids, [(bisect_right(ends, start), bisect_left(ends, end) + 1) for start, end in spans]
 
     def _by_prefixes(self, passages: Sequence[Passage]) -> Iterator[tuple[list[int], list[Span]]]:

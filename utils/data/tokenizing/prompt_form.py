@@ -1,8 +1,7 @@
 """The form that prompts had in training, saved with the tokenizer so that the model can be asked alike."""
 
 import re
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from utils.data.reading.records import Conversation, Text
 
@@ -25,9 +24,16 @@ def form_of(record: Text | Conversation) -> str:
     return (opening[0] if opening else "") + PLACE + (closing[0] if closing else "")
 
 
-def remember_form(tokenizer: "PreTrainedTokenizerBase", form: str, stop_token_ids: Sequence[int]) -> None:
+def remember_form(tokenizer: "PreTrainedTokenizerBase", facts: dict[str, Any]) -> None:
     """Its having a chat template says too little: a chat model may be trained on plain text."""
-    tokenizer.init_kwargs[_KEY] = {"prompt": form, "stop_token_ids": list(stop_token_ids)}
+    known = {"prompt": facts["prompt_form"], "stop_token_ids": facts["stop_token_ids"]}
+    tokenizer.init_kwargs[_KEY] = known | (
+        {"system": facts["system_prompt"]} if facts["system_prompt"] else {}
+    )
+
+
+def recall_system_prompt(tokenizer: "PreTrainedTokenizerBase") -> str:
+    return tokenizer.init_kwargs.get(_KEY, {}).get("system", "")
 
 
 def recall_form(tokenizer: "PreTrainedTokenizerBase") -> tuple[str | None, list[int]]:

@@ -2,13 +2,15 @@
 
 import json
 import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
-from utils.data.reading.records import Message, Unusable
+from utils.data.reading.records import Message, Unusable, with_reasoning
 from utils.data.tokenizing.encode import begin_tokens
 from utils.errors import UserError
 
@@ -32,19 +34,30 @@ HUMAN_ASSISTANT = r"""{{- BEGIN }}
     {%- if message.role == 'assistant' %}{{ END }}{% endif %}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '\n\nAssistant:' }}{% endif %}"""
+CHATML = r"""{{- BEGIN }}
+{%- for message in messages %}
+    {{- '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 
 
-def human_assistant_template(tokenizer: "PreTrainedTokenizerBase", end_token_id: int) -> str:
+def built_in_template(source: str, tokenizer: "PreTrainedTokenizerBase", end_token_id: int) -> str:
     tokens = {
         "BEGIN": "".join(tokenizer.convert_ids_to_tokens(begin_tokens(tokenizer))),
         "END": tokenizer.convert_ids_to_tokens(end_token_id),
     }
-    return re.sub("BEGIN|END", lambda name: json.dumps(tokens[name[0]], ensure_ascii=False), HUMAN_ASSISTANT)
+    return re.sub("BEGIN|END", lambda name: json.dumps(tokens[name[0]], ensure_ascii=False), source)
 
 
 def _shared_start(*sequences: Any) -> Any:
     alike = takewhile(lambda items: len(set(items)) == 1, zip(*sequences, strict=False))
     return sequences[0][: sum(1 for _ in alike)]
+
+
+def _are_plain(messages: list[Message]) -> bool:
+    """Calls and their ids can hold any object that a file can, which transformers keeps from a template."""
+    return not any("tool_calls" in message or "tool_call_id" in message for message in messages)
 
 
 def _trial(role: str, word: str, **fields: Any) -> Message:
@@ -55,7 +68,10 @@ _CALLED = {"name": "trial_function", "arguments": {"city": "TrialArgument"}}
 _SYSTEM = _trial("system", "TrialSystem")
 _ASK, _ASK_AGAIN = _trial("user", "TrialQuestion"), _trial("user", "TrialFollowUp")
 _REPLY, _REPLY_AGAIN = _trial("assistant", "TrialReply"), _trial("assistant", "TrialConclusion")
-_REASONED = _trial("assistant", "<think>\nTrialThought\n</think>\n\nTrialReply")
+_REASONED = _trial("assistant", with_reasoning("TrialThought", "TrialReply"))
+# Templates differ in the name under which they look for it.
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_REASONED_IN_FIELD = _REPLY | dict.fromkeys(REASONING_FIELDS, "TrialThought")
 _CALL = _trial("assistant", "", tool_calls=[{"id": "c00000000", "type": "function", "function": _CALLED}])
 _RESULT = _trial("tool", "TrialResult", tool_call_id="c00000000", name="trial_function")
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}}
@@ -92,12 +108,13 @@ class Template:
         from jinja2 import TemplateError
 
         try:
-            source = self._tokenizer.get_chat_template(self._source, tools or None)
             # The only place where a template runs: in transformers' sandbox.
+            if not tools and self._compiled and _are_plain(messages):
+                return self._compiled(messages=messages, add_generation_prompt=prompt)
             return self._tokenizer.apply_chat_template(
                 messages,
                 tools=tools or None,
-                chat_template=_FIXED_DATE + source if "strftime_now" in source else source,
+                chat_template=self._source_for(tools),
                 add_generation_prompt=prompt,
                 tokenize=False,
             )
@@ -108,6 +125,39 @@ class Template:
                 f"the chat template fails with {type(error).__name__}: {error}",
                 "Correct it, or give another with --chat_template.",
             ) from error
+
+    def _source_for(self, tools: list[Any] | None) -> str:
+        source = self._tokenizer.get_chat_template(self._source, tools or None)
+        return _FIXED_DATE + source if "strftime_now" in source else source
+
+    @cached_property
+    def _compiled(self) -> Callable[..., str] | None:
+        """What apply_chat_template runs, without the copying of messages that takes most of its time."""
+        from transformers import PreTrainedTokenizerBase
+        from transformers.utils import chat_template_utils
+
+        compile_template = getattr(chat_template_utils, "_compile_jinja_template", None)
+        is_usual = type(self._tokenizer).apply_chat_template is PreTrainedTokenizerBase.apply_chat_template
+        if not (compile_template and is_usual):
+            return None
+        # A `with` block has the same scope as a `generation` block, and needs no call.
+        template = compile_template(_GENERATION_TAG.sub(r"\1with\2", self._source_for(None)))
+        return partial(template.render, tools=None, documents=None, **self._tokenizer.special_tokens_map)
+
+    def trials(self) -> Iterator[tuple[str, str]]:
+        """What the template writes for each kind of conversation that it takes."""
+        turns = [_ASK, _REPLY, _ASK_AGAIN, _REPLY_AGAIN]
+        for kind, messages, options in (
+            ("plain", [_SYSTEM, *turns], {}),
+            ("plain", turns, {}),
+            ("plain", [_ASK], {"prompt": True}),
+            ("reasoning", [_ASK, _REASONED_IN_FIELD], {}),
+            ("calls", [_ASK, _CALL, _RESULT, _REPLY], {}),
+            ("tools", [_ASK, _REPLY], {"tools": [_TOOL]}),
+        ):
+            with suppress(Unusable, UserError):
+                if kind != "calls" or self._after("TrialArgument", messages) is not None:
+                    yield kind, self.render(messages, **options)
 
     def _after(self, word: str, messages: list[Message], until: str = "", **options: Any) -> str | None:
         """What the template writes after a word of a trial; None if it refuses that or drops the word."""
@@ -130,6 +180,20 @@ class Template:
     @cached_property
     def takes_calls(self) -> bool:
         return bool(self.closers.call)
+
+    @cached_property
+    def reasoning_style(self) -> str:
+        """Where it finds a last reply's reasoning: `field`, `inline`, `either`, or it is `dropped`."""
+        in_field, inline = (
+            self._after("TrialQuestion", [_ASK, m]) or "" for m in (_REASONED_IN_FIELD, _REASONED)
+        )
+        if "TrialThought" in in_field:
+            return "either" if inline == in_field else "field"
+        return "inline" if "TrialThought" in inline else "dropped"
+
+    @cached_property
+    def opens_reasoning(self) -> bool:
+        return (self._after("TrialQuestion", [_ASK], prompt=True) or "").rstrip().endswith("<think>")
 
     @cached_property
     def closers(self) -> Closers:
@@ -169,8 +233,11 @@ class Template:
             # A template that ignores add_generation_prompt writes its whole header only with the reply.
             if prompt == self._after(word, before):
                 prompt = _shared_start(*others).rstrip(" ")
-            reasoned = self._after(word, [*before, _REASONED], until="TrialThought")
+            reasoning = _REASONED_IN_FIELD if self.reasoning_style == "field" else _REASONED
+            reasoned = self._after(word, [*before, reasoning], until="TrialThought")
             always = _shared_start(prompt, *others, reasoned or prompt)
+            if always != prompt:  # <think> and </think> share no more than a bracket
+                always = re.sub(r"<[^<>\s]*$", "", always)
             # Before its first token there can be more of the message, such as the id of a call.
             skip = next((always.find(token) for token in self._tokens_in(always)), 0)
             self._openers[role] = always[skip:], prompt[skip:]

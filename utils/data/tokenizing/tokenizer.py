@@ -4,11 +4,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from utils.data.cache import file_digest
+from utils.data.tokenizing.markers import find_markers
+from utils.data.tokenizing.template import CHATML, Template, built_in_template
 from utils.errors import UserError
 from utils.settings import Settings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+_ADDED_MARKERS = "sft_added_markers"  # an attribute, so that it is copied with the tokenizer but not saved
 
 
 def load_tokenizer(settings: Settings) -> "PreTrainedTokenizerBase":
@@ -30,9 +34,38 @@ def load_tokenizer(settings: Settings) -> "PreTrainedTokenizerBase":
             f"The tokenizer of {name} has no end token, so the model could not learn to stop.",
             "Add --add_eot_token, or set eos_token in its tokenizer_config.json.",
         )
-    if settings.chat_template:
-        tokenizer.chat_template = _read_template(settings.chat_template)
+    if settings.chat_template_name == "model":
+        if not tokenizer.chat_template:
+            raise UserError(
+                f"{name} has no chat template of its own.", "Give --chat_template chatml, or a file."
+            )
+    elif settings.chat_template_name == "chatml":
+        _set_template(tokenizer, built_in_template(CHATML, tokenizer, end_token_id(tokenizer, settings)))
+    elif settings.chat_template:
+        _set_template(tokenizer, _read_template(settings.chat_template))
     return tokenizer
+
+
+def _set_template(tokenizer: "PreTrainedTokenizerBase", source: str) -> None:
+    """Makes tokens of its markers, except those that the model knows as text from its own template."""
+    from transformers import AddedToken
+
+    known = {token.content for token in tokenizer.added_tokens_decoder.values()}
+    if tokenizer.chat_template:
+        known.update(find_markers(Template(tokenizer, None)))
+    tokenizer.chat_template = source
+    markers = {
+        marker: special
+        for marker, special in find_markers(Template(tokenizer, None)).items()
+        if marker not in known
+    }
+    for marker, special in markers.items():
+        tokenizer.add_tokens([AddedToken(marker, special=special, normalized=False)], special)
+    vars(tokenizer)[_ADDED_MARKERS] = list(markers)
+
+
+def added_markers(tokenizer: "PreTrainedTokenizerBase") -> list[str]:
+    return vars(tokenizer).get(_ADDED_MARKERS, [])
 
 
 def end_token_id(tokenizer: "PreTrainedTokenizerBase", settings: Settings) -> int:
@@ -44,7 +77,8 @@ def end_token_id(tokenizer: "PreTrainedTokenizerBase", settings: Settings) -> in
 
 def new_token_ids(tokenizer: "PreTrainedTokenizerBase", settings: Settings) -> list[int]:
     """The tokens that the flags give a meaning. The model needs rows for them, and must learn those."""
-    return [end_token_id(tokenizer, settings)] if settings.add_eot_token else []
+    tokens = [settings.eot_token] * settings.add_eot_token + added_markers(tokenizer)
+    return tokenizer.convert_tokens_to_ids(tokens)
 
 
 def tokenizer_identity(tokenizer: "PreTrainedTokenizerBase") -> list[Any]:

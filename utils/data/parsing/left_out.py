@@ -1,0 +1,109 @@
+"""Finds the fields that a reading leaves out, and tells content from metadata among them."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from utils.data.parsing import names
+from utils.data.parsing.layout import Layout
+from utils.data.parsing.messages import unread_fields
+from utils.data.parsing.shapes import Shape
+from utils.data.reading.records import Conversation, Record, Row, Text, column_name
+
+_CONTENT_NAMES = {
+    *(*names.CONVERSATIONS, *names.PROMPTS, *names.REPLIES, *names.INPUTS, *names.PASSAGES),
+    *(
+        *names.OPTIONS,
+        *names.SYSTEMS,
+        *names.MEDIA,
+        "history",
+        "explanation",
+        "hint",
+        "code",
+        "schema",
+        "table",
+    ),
+}
+_WORDS_OF_PROSE = 4
+# Scripts that put no spaces between words: Thai, and those of Chinese and Japanese.
+_UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]")
+_ADDRESS_OR_DATE = re.compile(r"\w+://|\d{4}-\d\d-\d\d|-?\d+\.\d+$")
+
+
+def left_out(row: Row, shape: Shape) -> dict[str, Any]:
+    """With the fields of its messages, as `messages.field`."""
+    fields = {name: value for name, value in row.items() if name not in shape.columns + shape.also_read}
+    for column in shape.columns if shape.layout and shape.layout.turns else ():
+        for message in row[column] if isinstance(row.get(column), list) else ():
+            if isinstance(message, dict):
+                fields |= {
+                    f"{column}.{name}": value for name, value in unread_fields(message).items() if value
+                }
+    return fields
+
+
+def is_lost_content(name: str, value: Any, record: Record, layout: Layout) -> bool:
+    """Whether one value that was left out looks like something that the row's author meant to train on."""
+    plain, texts = column_name(name.rpartition(".")[2]), [t.strip() for t in texts_in(value) if t.strip()]
+    if names.is_metadata(plain) or not (texts or plain in names.MEDIA):
+        return False
+    if plain in names.MEDIA:
+        return bool(value)
+    if isinstance(record, Text) and not record.prompt:
+        return _belongs_with_text(plain, value, record.reply, layout)
+    said = _said(record)
+    is_copy = any(all(part in text for part in said[-2:]) or _holds_question(text, said) for text in texts)
+    is_twin = name != column_name(name)  # two fields that differ only in their spelling
+    if (is_copy and not is_twin) or all(any(text in part for part in said) for text in texts):
+        return False
+    # Beside a conversation, a chosen reply or one that a flag picked, other replies are alternatives to it.
+    is_picked = (
+        layout.turns
+        or layout.reply == "chosen"
+        or layout.reply != names.first_of(names.REPLIES, (str(layout.reply), plain))
+    )
+    if plain in names.REPLIES and is_picked and not is_twin:
+        return False
+    return plain in _CONTENT_NAMES or any(map(is_prose, texts))
+
+
+def _holds_question(text: str, said: list[str]) -> bool:
+    """As a formatted prompt does. A short question can stand in any text by chance."""
+    return len(said) > 1 and is_prose(said[-2]) and said[-2] in text
+
+
+def _belongs_with_text(name: str, value: Any, text: str, layout: Layout) -> bool:
+    """Beside a text, even one word or a number can be what the model should answer."""
+    texts = [found.strip() for found in texts_in(value)]
+    if layout.reply not in names.TEXTS:  # named by a flag, and so doubtful only if it is the lesser part
+        return sum(map(len, texts)) > len(text) and any(map(is_prose, texts))
+    if name in _CONTENT_NAMES or any(map(is_prose, texts)):
+        return not all(found in text for found in texts)
+    return not isinstance(value, dict) and not all(map(_ADDRESS_OR_DATE.match, texts))
+
+
+def is_prose(text: str) -> bool:
+    start = text[:400]
+    return len(start.split()) >= _WORDS_OF_PROSE or len(_UNSPACED.findall(start)) >= 2 * _WORDS_OF_PROSE
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            if name not in ("role", "from") and not names.is_metadata(str(name)):
+                yield from texts_in(inner)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from texts_in(inner)
+    elif value is not None and not isinstance(value, bytes):
+        yield str(value)
+
+
+def _said(record: Record) -> list[str]:
+    if isinstance(record, Conversation):
+        parts = [m.get(field, "") for m in record.messages for field in ("reasoning_content", "content")]
+    else:
+        parts = (
+            [record.system, record.before, record.prompt, record.reply] if isinstance(record, Text) else []
+        )
+    return [part.strip() for part in parts if part.strip()] or [""]

@@ -1,0 +1,75 @@
+"""Which split a file's name puts it in, and whether names leave any doubt about that."""
+
+import re
+from pathlib import Path
+
+# Best first: a test split is kept for last, and often has no replies.
+EVAL_WORDS = ("validation", "valid", "val", "dev", "eval", "evaluation", "test", "testing")
+TRAIN_WORDS = ("train", "training")
+_SPLIT_WORDS = {*TRAIN_WORDS, *EVAL_WORDS}
+_TOPICS_TOO = {"training", "testing", "evaluation"}
+# Words that say nothing about a file's subject.
+_NEUTRAL = {
+    "data",
+    "dataset",
+    "set",
+    "split",
+    "my",
+    "the",
+    "sft",
+    "final",
+    "full",
+    "part",
+    "shard",
+    "of",
+    "v",
+}
+_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
+
+
+def words(name: str) -> list[str]:
+    return re.findall(r"[a-z]+", name.lower())
+
+
+def is_train(split: str) -> bool:
+    return not set(words(split)).isdisjoint(TRAIN_WORDS)
+
+
+def stem(file: Path) -> str:
+    return Path(re.sub(r"(?i)\.gz$", "", file.name)).stem
+
+
+def split_of(file: Path) -> str:
+    """Empty if the name says nothing."""
+    if (shard := _SHARD.match(file.name)) and set(words(shard[1])) & _SPLIT_WORDS:
+        return shard[1]
+    # A folder or file that is named for a split decides. Otherwise the last word does: training_data_test.
+    named = [part.lower() for part in (*file.parts[:-1], stem(file))]
+    found = next((word for word in reversed([*words(str(file)), *named]) if word in _SPLIT_WORDS), "")
+    return "train" if found in TRAIN_WORDS else found
+
+
+def doubtful_files(splits: dict[Path, str]) -> list[Path]:
+    """Files such as blood_test.jsonl, whose names may give their subject, where that decides what trains."""
+    if all(is_train(split) for split in splits.values()):
+        return []
+    subjects: dict[tuple[str, ...], set[str]] = {}
+    for file, split in splits.items():
+        subjects.setdefault(_subject(file), set()).add(split)
+    has_loose = "" in splits.values()
+
+    def is_plain(file: Path) -> bool:
+        parts = [set(words(part)) - _NEUTRAL for part in (*file.parts[:-1], stem(file))]
+        certain = _SPLIT_WORDS - _TOPICS_TOO if has_loose else _SPLIT_WORDS
+        is_shard = _SHARD.match(file.name) and set(words(file.name)) & _SPLIT_WORDS
+        has_sibling = len(subjects[_subject(file)]) > 1  # as alpaca_train has in alpaca_test
+        return bool(is_shard) or has_sibling or any(part & certain and part <= _SPLIT_WORDS for part in parts)
+
+    named = [file for file, split in splits.items() if split]
+    unclear = [file for file in named if not is_plain(file)]
+    # A train.jsonl shows that the other names are splits too, and so does a test.jsonl.
+    return unclear if has_loose or len(unclear) == len(named) else []
+
+
+def _subject(file: Path) -> tuple[str, ...]:
+    return tuple(word for word in words(str(file.parent / stem(file))) if word not in _SPLIT_WORDS | _NEUTRAL)
