@@ -11,19 +11,24 @@ import torch
 from peft import PeftModel
 from rich.cells import cell_len
 from rich.console import Console
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig, GPT2Config
 
 from tests import reference
+from tests.data import made_up
+from tests.data.made_up import turns, write_jsonl
 from tests.model.test_lora_flags import write_adapter
 from tests.runs import ROOT, train_here
 from tests.tiny import ARCHITECTURES, END, make_tokenizer, write_model
+from utils.data.prepare import prepare_data
+from utils.data.tokenizing.prompt_form import recall_form
 from utils.errors import UserError
 from utils.prompts import generation
 from utils.prompts.comparison import Side, compare, show
 from utils.prompts.flags import parse_options
 from utils.prompts.generation import Answer
-from utils.prompts.generator import encode_prompt, find_generator
+from utils.prompts.generator import TextGenerator, encode_prompt, find_generator
 from utils.prompts.questions import BUILT_IN, read_prompts
+from utils.settings import Settings
 
 PROMPTS = ["w3 w4", "w40 w41 w42"]
 LORA = ["--lora_dim", 4, "--lora_alpha", 8, "--lora_learning_rate", 2e-2, "--per_device_train_batch_size", 4]
@@ -159,6 +164,53 @@ def test_a_prompt_in_rm_statics_form_is_not_wrapped_again(chat_model):
     )
 
 
+def test_rows_are_asked_with_their_own_system_prompt_and_turns(chat_model, tmp_path):
+    rows = [
+        {"system": "w7", "question": "w1", "answer": "w2"},
+        {"messages": turns("w1", "w2", "w3", "w4")},
+        {"instruction": "w1", "input": "w5", "history": [["w8", "w9"]]},
+        {"question": "w1"},
+    ]
+    prompts = read_prompts(write_jsonl(tmp_path / "p.jsonl", rows), [])
+    generator = find_generator(str(chat_model), options_for(chat_model, chat_model))
+    assert [generator.tokenizer.decode(encode_prompt(p, generator, "chat", "w6")) for p in prompts] == [
+        "w91 w7 </s> w90 w1 </s> w91",
+        "w91 w6 </s> w90 w1 </s> w91 w2 </s> w90 w3 </s> w91",
+        "w91 w6 </s> w90 w8 </s> w91 w9 </s> w90 w1 w5 </s> w91",
+        "w91 w6 </s> w90 w1 </s> w91",
+    ]
+
+
+@pytest.mark.parametrize("template", [None, TEMPLATE], ids=["none", "own"])
+@pytest.mark.parametrize("question", ["the cat", "Human: the cat Assistant:"])
+def test_a_prompt_is_written_as_in_training(question, template, tmp_path):
+    tokenizer = made_up.make_tokenizer("<s> $A")
+    tokenizer.chat_template = template
+    row = {"system": "sun", "history": [["a", "b"]], "prompt": question, "response": " sat"}
+    path = write_jsonl(tmp_path / "a.jsonl", [row])
+    tokens, loss_mask = prepare_data(
+        Settings(model_name_or_path="", data_path=(str(path),)), tokenizer, None
+    ).train[0]
+    generator = TextGenerator("", None, GPT2Config(), tokenizer, recall_form(tokenizer)[0])
+    asked = tokenizer.decode(encode_prompt(read_prompts(path, [])[0], generator, generator.form))
+    assert "sun" in asked and loss_mask.any()
+    assert tokenizer.decode(tokens.tolist()).removeprefix(asked).split() in (["sat</s>"], ["sat", "</s>"])
+
+
+def test_both_models_get_the_system_prompt_that_was_trained_with(flags, chat_model, tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", [{"question": "w1", "answer": "w2"}])
+    trained_with = ["--data_path", data, "--system_prompt", "w50 w51", "--max_steps", 1]
+    train_here(*flags, "--model_name_or_path", chat_model, *trained_with)
+    for given, form in (
+        ([], "w91 w50 w51 </s> w90 {} </s> w91"),
+        (["--system_prompt", ""], "w90 {} </s> w91"),
+    ):
+        sides = compare(PROMPTS, options_for(chat_model, tmp_path / "out", *given))
+        assert [texts(side) for side in sides] == [
+            generated(reference.load(side.name), form) for side in sides
+        ]
+
+
 def test_answers_stay_within_the_models_positions(opt_folder):
     options = options_for(opt_folder, opt_folder, "--prompt_format", "plain")
     assert len(texts(compare(["w1 " * 318], options)[0])[0][0].split()) == 2
@@ -204,7 +256,7 @@ def test_prompts_are_read_from_text_and_data_files(name, content, tmp_path):
     [
         ("", "no prompts"),
         ('{"a": "b"}', "no prompts"),
-        ('{"prompt": ["a"]}', "not text"),
+        ('{"prompt": ["a"]}', "where text is expected"),
         ('{"prompt": "\\ud83d"}', "half"),
     ],
 )

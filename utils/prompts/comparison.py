@@ -9,11 +9,12 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from utils.data.tokenizing.prompt_form import FORMS
+from utils.data.tokenizing.prompt_form import FORMS, recall_system_prompt
 from utils.printable import printable
 from utils.prompts.flags import PromptEvalFlags
 from utils.prompts.generation import Answer, answer_all
 from utils.prompts.generator import encode_prompt, find_generator
+from utils.prompts.questions import Prompt, as_conversation, last_turn
 
 _TITLES = ("Baseline", "Fine-tuned")
 _CUT = " [...]"
@@ -24,22 +25,28 @@ class Side:
     name: str
     form: str
     answers: list[list[Answer]]  # for each prompt
+    system: str = ""  # of the prompts that have none
 
 
-def compare(prompts: Sequence[str], options: PromptEvalFlags) -> list[Side]:
+def compare(prompts: Sequence[Prompt], options: PromptEvalFlags) -> list[Side]:
     names = (options.model_name_or_path_baseline, options.model_name_or_path_finetune)
     generators = [find_generator(name, options) for name in names]
     # A model that knows no form sees the text that the other was trained on, or else Human/Assistant.
-    known = [r.form for r in generators if r.form and r.form != FORMS["chat"]]
+    known = [g.form for g in generators if g.form and g.form != FORMS["chat"]]
     forms = [generator.form or (*known, FORMS["human"])[0] for generator in generators]
+    # Likewise, a model that was trained without a system prompt gets the other's.
+    trained = [recall_system_prompt(generator.tokenizer) for generator in generators]
+    systems = [
+        own or max(trained) if options.system_prompt is None else options.system_prompt for own in trained
+    ]
     # Every prompt is checked against both before either model is loaded.
     asked = [
-        (r, form, [encode_prompt(p, r, form) for p in prompts])
-        for r, form in zip(generators, forms, strict=True)
+        (generator, form, system, [encode_prompt(prompt, generator, form, system) for prompt in prompts])
+        for generator, form, system in zip(generators, forms, systems, strict=True)
     ]
     sides = []
-    for generator, form, encoded in asked:
-        sides.append(Side(generator.name, form, answer_all(generator, encoded, options)))
+    for generator, form, system, encoded in asked:
+        sides.append(Side(generator.name, form, answer_all(generator, encoded, options), system))
         gc.collect()  # layers with a replaced `forward` refer to themselves
     return sides
 
@@ -49,10 +56,14 @@ def _inert(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 
-def show(prompts: Sequence[str], sides: Sequence[Side], console: Console) -> None:
+def show(prompts: Sequence[Prompt], sides: Sequence[Side], console: Console) -> None:
     for title, side in zip(_TITLES, sides, strict=True):
         how = "through its chat template" if side.form == FORMS["chat"] else f"as {side.form!r}"
         console.print(_inert(f"{title}: {side.name}, asked {how}"), soft_wrap=True)
+        if side.system:
+            console.print(
+                _inert(f"  System prompt, where a row has none: {side.system!r:.200}"), soft_wrap=True
+            )
     for number, prompt in enumerate(prompts):
         table = Table(
             *(Column(title, ratio=1, overflow="fold") for title in _TITLES),
@@ -63,5 +74,7 @@ def show(prompts: Sequence[str], sides: Sequence[Side], console: Console) -> Non
         for pair in zip(*(side.answers[number] for side in sides), strict=True):
             table.add_row(*(_inert(answer.text + ("" if answer.ended else _CUT)) for answer in pair))
         console.print()
-        console.print(_inert(f"Prompt {number + 1}: {prompt.strip()}", "bold"))
+        console.print(_inert(f"Prompt {number + 1}: {last_turn(prompt).strip()}", "bold"))
+        for message in as_conversation(prompt).messages[:-1]:
+            console.print(_inert(f"  after {message['role']}: {message['content']!r:.200}", "dim"))
         console.print(table)

@@ -20,6 +20,7 @@ class PromptEvalFlags:
     prompts: Path | None
     language: str
     prompt_format: str
+    system_prompt: str | None
     max_new_tokens: int
     num_return_sequences: int
     num_beams: int
@@ -66,6 +67,7 @@ def make_parser() -> Parser:
         default="auto",
         help="for both models (default: auto, the form that each was trained on)",
     )
+    add("--system_prompt", metavar="TEXT", help="for rows that have none (default: the one trained with)")
     add("--max_new_tokens", type=COUNT, default=100, help="most tokens in an answer (default: 100)")
     add("--num_return_sequences", type=COUNT, default=1, help="answers to each prompt (default: 1)")
     add("--num_beams", type=COUNT, default=1, help="above 1, beam search (default: greedy decoding)")

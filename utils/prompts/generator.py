@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from utils.data.reading.records import Unusable, asks_already
+from utils.data.reading.records import Conversation, Text, Unusable, as_transcript, asks_already
+from utils.data.tokenizing.adapt import Adapter
 from utils.data.tokenizing.encode import begin_tokens
 from utils.data.tokenizing.prompt_form import FORMS, PLACE, recall_form
 from utils.data.tokenizing.template import Template
@@ -14,6 +15,7 @@ from utils.model.configuration import load_config, position_limit
 from utils.model.initial_adapter import read_adapter, was_trained_in_4bit
 from utils.model.load_failures import explain_loading
 from utils.prompts.flags import PromptEvalFlags
+from utils.prompts.questions import Prompt, as_conversation, last_turn
 from utils.settings import Settings
 from utils.settings.adapter_config import (
     CONFIG_NAME,
@@ -72,27 +74,42 @@ def find_generator(name: str, options: PromptEvalFlags) -> TextGenerator:
     return TextGenerator(name, settings, config, tokenizer, FORMS.get(options.prompt_format, form))
 
 
-def _write(prompt: str, tokenizer: Any, form: str) -> list[int]:
-    if asks_already(prompt):
-        form = FORMS["plain"]
-    if form == FORMS["chat"]:
-        try:
-            text = Template(tokenizer, None).render([{"role": "user", "content": prompt}], prompt=True)
-        except Unusable as reason:
-            raise UserError(f"{prompt!r:.60}: {reason}.", "Choose another --prompt_format.") from reason
-        return tokenizer.encode(text, add_special_tokens=False)
+def _through_template(asked: Conversation, tokenizer: Any) -> str:
+    template = Template(tokenizer, None)
+    try:
+        return template.render(*Adapter(tokenizer, template, tokenizer.eos_token).adapted(asked), prompt=True)
+    except Unusable as reason:
+        raise UserError(f"{last_turn(asked)!r:.60}: {reason}.", "Choose another --prompt_format.") from reason
+
+
+def _as_text(asked: Conversation, form: str) -> str:
+    question = last_turn(asked)
+    text = question if asks_already(question) else form.replace(PLACE, question)
+    if not asks_already(text):
+        return "\n\n".join([*(message["content"] for message in asked.messages[:-1]), text])
+    earlier = [message for message in asked.messages[:-1] if message["role"] != "system"]
+    return Text(text, "", asked.system, as_transcript(earlier, asked.tools)).whole_prompt
+
+
+def _write(asked: Conversation, tokenizer: Any, form: str) -> list[int]:
+    if form == FORMS["chat"] and not asks_already(last_turn(asked)):
+        return tokenizer.encode(_through_template(asked, tokenizer), add_special_tokens=False)
     begin = begin_tokens(tokenizer)
-    ids = tokenizer.encode(form.replace(PLACE, prompt), add_special_tokens=False)
+    ids = tokenizer.encode(_as_text(asked, form), add_special_tokens=False)
     return ids if ids[: len(begin)] == begin else begin + ids
 
 
-def encode_prompt(prompt: str, generator: TextGenerator, form: str) -> list[int]:
-    ids, limit = _write(prompt, generator.tokenizer, form), position_limit(generator.config)
+def encode_prompt(prompt: Prompt, generator: TextGenerator, form: str, system: str = "") -> list[int]:
+    """`system` is for a prompt that has no system message of its own."""
+    asked, question = as_conversation(prompt), last_turn(prompt)
+    if system and not (asked.system or Text(question, "").has_system_line):
+        asked = asked.with_system(system)
+    ids, limit = _write(asked, generator.tokenizer, form), position_limit(generator.config)
     if not ids:
-        raise UserError(f"The tokenizer of {generator.name} makes no tokens of {prompt!r:.60}.")
+        raise UserError(f"The tokenizer of {generator.name} makes no tokens of {question!r:.60}.")
     if limit and len(ids) >= limit:
         raise UserError(
-            f"The prompt {prompt!r:.60} takes {len(ids):,} tokens, "
+            f"The prompt {question!r:.60} takes {len(ids):,} tokens, "
             f"which leaves no room for an answer in the {limit:,} positions of {generator.name}.",
             "Shorten it.",
         )

@@ -4,9 +4,12 @@ from collections.abc import Collection
 from pathlib import Path
 
 from utils.data.parsing.names import PROMPTS
+from utils.data.parsing.shapes import question_layout
 from utils.data.reading.files import read_rows
-from utils.data.reading.records import optional_text
+from utils.data.reading.records import Conversation, Row, Unusable
 from utils.errors import UserError
+
+Prompt = str | Conversation  # a conversation ends where the model is to answer
 
 BUILT_IN = {
     "English": (
@@ -33,28 +36,41 @@ BUILT_IN = {
 }
 
 
-def _column(columns: Collection[str]) -> str:
-    return next((name for name in (*PROMPTS, "text") if name in columns), "")
+def as_conversation(prompt: Prompt) -> Conversation:
+    return Conversation([{"role": "user", "content": prompt}], []) if isinstance(prompt, str) else prompt
 
 
-def read_prompts(path: Path, notes: list[str]) -> list[str]:
-    """Whatever is passed over gets a line in `notes`."""
-    rows = list(read_rows(path, lambda columns: bool(_column(columns)), notes))
-    column = _column({name for _, row in rows for name in row})
+def last_turn(prompt: Prompt) -> str:
+    return as_conversation(prompt).messages[-1]["content"]
+
+
+def read_prompts(path: Path, notes: list[str]) -> list[Prompt]:
+    """Rows are read as for training, up to their last reply. What is passed over gets a line in `notes`."""
+
+    def is_header(columns: Collection[str]) -> bool:
+        return question_layout(dict.fromkeys(columns)) is not None
+
     prompts = []
-    for place, row in rows if column else ():
-        if isinstance(row.get(column), dict | list | bytes):
-            raise UserError(f"{place}: {column} is not text.", "Give each prompt as one string.")
-        prompt = optional_text(row.get(column), column)
-        if any("\ud800" <= character <= "\udfff" for character in prompt):
-            raise UserError(f"{place}: {column} holds half of a character.", "Remove it or complete it.")
-        if prompt.strip():
-            prompts.append(prompt)
-        else:
-            notes.append(f"{place} is skipped: its {column} is missing or empty")
+    for place, row in read_rows(path, is_header, notes):
+        try:
+            prompts.append(_prompt(row))
+        except Unusable as reason:
+            notes.append(f"{place} is skipped: {reason}")
+        except UserError as error:
+            raise UserError(f"{place}: {error}") from error
     if not prompts:
         raise UserError(
             f"{path} holds no prompts.",
-            f"Give a .txt file with one a line, or a data file with a column called {' or '.join(PROMPTS)}.",
+            f"Give a .txt file with one a line, or a data file with messages or {' or '.join(PROMPTS)}.",
         )
     return prompts
+
+
+def _prompt(row: Row) -> Prompt:
+    layout = question_layout({name: value for name, value in row.items() if value not in (None, "")})
+    if not layout:
+        raise Unusable("its prompt is missing or empty")
+    asked = layout.question(row)
+    if any("\ud800" <= character <= "\udfff" for m in asked.messages for character in m["content"]):
+        raise UserError("the prompt holds half of a character.", "Remove it or complete it.")
+    return last_turn(asked) if len(asked.messages) == 1 and not asked.tools else asked

@@ -1,8 +1,10 @@
+from pathlib import Path
+
 import pytest
-from transformers import AutoTokenizer, GPT2Config
+from transformers import AutoTokenizer, ByT5Tokenizer, GPT2Config
 
 from tests.data.made_up import reported, scored, texts, turns, write_jsonl
-from utils.data.tokenizing.tokenizer import end_token_id, load_tokenizer
+from utils.data.tokenizing.tokenizer import end_token_id, load_tokenizer, new_token_ids
 from utils.errors import UserError
 from utils.settings import Settings
 
@@ -68,3 +70,53 @@ def test_a_template_file_that_is_missing_or_no_template_is_refused(load, tmp_pat
     (tmp_path / "chat.jinja").write_text("chatml")
     with pytest.raises(UserError, match="never uses `messages`"):
         load(chat_template=tmp_path / "chat.jinja")
+
+
+def test_chatml_makes_tokens_of_its_markers_and_ends_replies_with_one(tmp_path, prepare):
+    base = ByT5Tokenizer(extra_ids=0)
+    base.save_pretrained(tmp_path / "model")
+    settings = Settings(model_name_or_path=str(tmp_path / "model"), chat_template=Path("chatml"))
+    loaded = load_tokenizer(settings)
+    assert new_token_ids(loaded, settings) == [len(base), len(base) + 1]
+    paths = [
+        write_jsonl(tmp_path / f"{n}.jsonl", [row]) for n, row in enumerate([{"text": "a"}, turns("q", "a")])
+    ]
+    data = prepare(*paths, "--chat_template", "chatml", tokenizer=loaded)
+    assert (
+        texts(data.train, loaded)[1] == "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\na<|im_end|>\n"
+    )
+    assert data.stop_token_ids == (len(base) + 1, base.eos_token_id)
+
+
+INST = "{% for m in messages %}{{ m.content + '</s>' if m.role == 'assistant'"
+INST += " else '[INST] ' + m.content + ' [/INST]' }}{% endfor %}"
+PROSE = "You may answer with <b> or <name> tags, as in [NOTE] here.\n"
+BY_ROLE = "{% for m in messages %}<|{{ m.role }}|><br>{{ m.content }}<end_of_turn><|im_end|>{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("own", "given", "new"),
+    [
+        (None, PROSE + BY_ROLE, "<|system|> <end_of_turn> <|user|> <|assistant|>"),
+        (None, INST, "[INST] [/INST]"),
+        (INST, f"<|date|>{INST}", "<|date|>"),
+        (INST, None, ""),
+        (None, TEMPLATE, ""),
+    ],
+)
+def test_markers_become_tokens_but_words_and_the_models_own_do_not(
+    own, given, new, load, tokenizer, tmp_path
+):
+    tokenizer.chat_template = own
+    (tmp_path / "chat.jinja").write_text(given or "")
+    flags = {"chat_template": tmp_path / "chat.jinja" if given else Path("model"), "add_eot_token": True}
+    loaded = load(**flags)
+    ids = new_token_ids(loaded, Settings(model_name_or_path="", **flags))
+    assert ids == list(range(len(tokenizer), len(loaded)))
+    assert ids == loaded.encode("<|endoftext|>" + new.replace(" ", ""))
+    assert loaded.chat_template == (given or own)
+
+
+def test_a_model_without_a_template_cannot_use_its_own(load):
+    with pytest.raises(UserError, match="no chat template of its own"):
+        load(chat_template=Path("model"))

@@ -26,12 +26,20 @@ def for_unread_row(row: Row) -> str:
     leaves = {column: leaf for column, leaf in leaves.items() if not names.is_metadata(column)} or leaves
     if not leaves:
         return ""
+    if len(leaves) == 1:  # its own fields are all that there is to choose from, as in a translation
+        (column,) = leaves
+        inner = {
+            path: held for path, held in _leaves(_variable(column), row[column]) if isinstance(held, str)
+        }
+        leaves = {path: path for path in inner} if len(inner) > 1 else leaves
     options = find_options(leaves)
     columns = [column for column in leaves if not options or column not in options.columns] or list(leaves)
     likely = (column for column in columns if not _REPLY_WORDS.isdisjoint(names.name_words(column)))
     reply = names.first_of(names.REPLIES, columns) or next(likely, columns[-1])
     others = [column for column in columns if column != reply]
-    asking = [c for c in others if column_name(c) in names.PROMPTS + names.INPUTS or is_prose(str(row[c]))]
+    asking = [
+        c for c in others if column_name(c) in names.PROMPTS + names.INPUTS or is_prose(str(row.get(c)))
+    ]
     asking = asking or others[:1]
     answer = _flag("response", [leaves[reply]], reply)
     readings = {}

@@ -1,6 +1,5 @@
 """Puts a row's fields together as a prompt and a reply, or as a conversation."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,11 +88,9 @@ class Layout:
         if isinstance(prompt, str) and isinstance(reply, str):
             reasoning, tools = self._reasoning(row, reply), self._tools(row)
             if asks_already(prompt):
-                listed = read_tools(tools)
-                before = f"\n\nTools: {json.dumps(listed, ensure_ascii=False)}" if listed else ""
-                before += as_transcript([m for m in history if m["content"].strip() not in prompt])
+                earlier = [] if _has_all(prompt, history) else history
                 reply = " " + with_reasoning(reasoning, reply.lstrip()) if reasoning else reply
-                return Text(prompt, reply, self._system(row), before)
+                return Text(prompt, reply, self._system(row), as_transcript(earlier, read_tools(tools)))
             if self.joined and not (extended or reasoning or read_tools(tools)):
                 return Text(prompt, reply)
         # Replies inside a prompt are what the completion answers, and may well be wrong.
@@ -220,6 +217,11 @@ def _lists(prompt: str, line: str) -> bool:
     """Whether the prompt has this option already, with its label."""
     label, _, text = line.partition(". ")
     return line in prompt or any(f"{label}{mark} {text}" in prompt for mark in (")", ":", ").", " -"))
+
+
+def _has_all(prompt: str, history: list[Message]) -> bool:
+    """Whether a prompt in rm-static's form has the earlier turns in it already."""
+    return prompt.count("Assistant:") > 1 and all(message["content"].strip() in prompt for message in history)
 
 
 def _as_turns(value: str | list[Message], role: str) -> list[Message]:

@@ -23,7 +23,16 @@ INPUTS = ("input", "context")
 PASSAGES = ("contexts", "passage", "passages", "paragraph", "article", "document", "documents")
 OPTIONS = ("options", "choices", "answer_choices", "answer_options", "endings")
 # The reply, where a row has options.
-CHOICES = ("answerkey", "answer_key", "correct_answer", "correct_option", "correct", "answer_idx", "label")
+CHOICES = (
+    "answerkey",
+    "answer_key",
+    "correct_answer",
+    "correct_option",
+    "correct",
+    "answer_idx",
+    "cop",
+    "label",
+)
 SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 TOOLS = ("tools", "functions", "toolconfig", "tool_config")
 VERDICTS = ("kto_tag", "label")

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from utils.data.reading.json_rows import decoded
 from utils.data.reading.records import Row, Tokens, Unusable
 from utils.errors import UserError
@@ -13,11 +11,13 @@ LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 
 
 def read_tokens(row: Row) -> Tokens:
-    ids = _numbers(row.get("input_ids"), "input_ids")
+    import numpy as np  # only here, so that prompt_eval.py --help is instant
+
+    ids = np.array(_numbers(row.get("input_ids"), "input_ids"))
     if not len(ids):
         raise Unusable("input_ids is missing or empty")
     given = {
-        name: _numbers(row[name], name)
+        name: np.array(_numbers(row[name], name))
         for name in ("labels", "attention_mask", *LOSS_MASKS)
         if row.get(name) is not None
     }
@@ -40,12 +40,9 @@ def read_tokens(row: Row) -> Tokens:
     return Tokens(ids[kept], loss_mask[kept])
 
 
-def _numbers(value: Any, name: str) -> np.ndarray:
+def _numbers(value: Any, name: str) -> list[int]:
     value = decoded(value, name)
     value = [] if value is None else value
     if not isinstance(value, list) or not set(map(type, value)) <= {int, bool}:
         raise UserError(f"{name} holds {value!r:.40} where a list of whole numbers is expected.")
-    try:
-        return np.array(value, dtype=np.int64)
-    except OverflowError:
-        raise UserError(f"{name} holds a number that is too large for a token.") from None
+    return value

@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from utils.errors import UserError
+
+if TYPE_CHECKING:
+    import numpy as np
 
 MAX_CHARACTERS = 2**24
 MAX_DEPTH = 64
@@ -47,7 +48,9 @@ class Text:
 
     @property
     def whole_prompt(self) -> str:
-        is_new = self.system and self.system.strip() not in self.prompt[: len(self.system) + 16]
+        is_new = self.system and not self.prompt.lstrip().removeprefix("System: ").startswith(
+            self.system.strip()
+        )
         before = (as_transcript([{"role": "system", "content": self.system}]) if is_new else "") + self.before
         return f"{before}\n\n{self.prompt.lstrip()}" if before else self.prompt
 
@@ -71,8 +74,8 @@ class Conversation:
 class Tokens:
     """A row that was tokenized elsewhere."""
 
-    ids: np.ndarray
-    loss_mask: np.ndarray
+    ids: "np.ndarray"
+    loss_mask: "np.ndarray"
 
 
 Record = Text | Conversation | Tokens
@@ -179,10 +182,11 @@ def asks_already(prompt: str) -> bool:
     return prompt.rstrip().endswith("Assistant:")
 
 
-def as_transcript(messages: list[Message]) -> str:
+def as_transcript(messages: list[Message], tools: Collection[Any] = ()) -> str:
     """Turns in rm-static's form. One that is a transcript already stays as it is."""
     texts = ((_SPEAKERS[message["role"]], message["content"].strip()) for message in messages)
-    return "".join(
+    listed = f"\n\nTools: {json.dumps(tools, ensure_ascii=False)}" if tools else ""
+    return listed + "".join(
         f"\n\n{text}" if text.startswith(f"{who}:") else f"\n\n{who}: {text}" for who, text in texts
     )
 

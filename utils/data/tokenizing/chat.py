@@ -114,7 +114,9 @@ class Chat:
         for number, message in enumerate(messages):
             asked = asked or message["role"] == "user"
             if message["role"] != "assistant" or not asked:  # an opening greeting answers nothing
-                at = max(at, ends.get(number, 0))
+                end = ends.get(number, 0)
+                if end <= ends.get(number + 1, end):  # Mistral's moves the system message to the last turn
+                    at = max(at, end)
                 continue
             limit = ends.get(number + 1, len(text))
             start = self._start(text, messages[number - 1]["role"], at, limit)
