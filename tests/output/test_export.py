@@ -1,5 +1,7 @@
 """What a run saves loads in plain transformers and PEFT."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from peft import PeftModel
@@ -8,7 +10,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from tests import reference
 from tests.runs import train_here
-from tests.tiny import ARCHITECTURES, VOCABULARY, error, write_model
+from tests.tiny import ARCHITECTURES, VOCABULARY, write_model
+from utils import run
+from utils.model.loading import DTYPES
 from utils.output import merged
 
 LORA = ["--lora_dim", 4, "--lora_learning_rate", 2e-2, "--per_device_train_batch_size", 4]
@@ -35,50 +39,44 @@ def test_the_model_and_the_adapter_both_reload_to_the_logged_loss(
 @pytest.mark.parametrize("stage", [0, 3])
 def test_a_model_saved_in_shards_is_the_same_model(stage, flags, tmp_path, monkeypatch):
     train_here(*flags, *LORA, "--zero_stage", stage, "--output_dir", tmp_path / "whole")
-    monkeypatch.setattr(merged, "SHARD_BYTES", 1000)
+    monkeypatch.setattr(merged, "SHARD_BYTES", 100_000)
     train_here(*flags, *LORA, "--zero_stage", stage)
-    assert len(list((tmp_path / "out").glob("model-*-of-00003.safetensors"))) == 3
+    assert len(list((tmp_path / "out").glob("model-*-of-*.safetensors"))) > 3
     whole, sharded = (reference.load(tmp_path / name).state_dict() for name in ("whole", "out"))
     assert all(torch.equal(sharded[name], whole[name]) for name in whole)
 
 
-@pytest.mark.parametrize(
-    ("stored", "rate", "saved"),
-    [
-        (torch.bfloat16, 1e-1, torch.bfloat16),
-        (torch.bfloat16, 2e-3, torch.float32),
-        (torch.float16, 2e-3, torch.float16),
-        (torch.float16, 1e-5, torch.float32),
-    ],
-)
-def test_the_saved_dtype_keeps_the_update(stored, rate, saved, flags, tmp_path):
+@pytest.mark.parametrize(("stored", "rate"), [(torch.bfloat16, 1e-4), (torch.float16, 1e-5)])
+def test_an_update_below_the_gap_between_two_numbers_is_kept_in_the_bases_dtype(
+    stored, rate, flags, tmp_path
+):
     base, out = write_model(tmp_path / "base", dtype=stored), tmp_path / "out"
-    train_here(
-        *flags,
-        *LORA,
-        "--model_name_or_path",
-        base,
-        "--dtype",
-        "bf16",
-        "--only_optimize_lora",
-        "--lora_learning_rate",
-        rate,
-    )
+    flags += [*LORA, "--model_name_or_path", base, "--only_optimize_lora", "--lora_learning_rate", rate]
+    assert DTYPES[train_here(*flags)["save_dtype"]] == stored
     model = AutoModelForCausalLM.from_pretrained(out)
-    assert model.dtype == saved
+    assert model.dtype == stored
     exact = PeftModel.from_pretrained(reference.load(base), out / "adapter").merge_and_unload()
     start, got, want = (
-        torch.cat([p.float().flatten() for p in m.parameters()]) for m in (reference.load(base), model, exact)
+        torch.cat([p.detach().double().flatten() for p in m.parameters()])
+        for m in (reference.load(base), model, exact)
     )
-    assert error(got - start, want - start) < 0.11
+
+    def share_kept(weights):
+        return float((weights - start) @ (want - start) / (want - start).square().sum())
+
+    assert share_kept(want.to(stored)) < 0.6 and share_kept(got) == pytest.approx(1, abs=0.05)
+    assert torch.equal(got[want == start], start[want == start])
 
 
-def test_a_small_update_of_every_weight_is_kept_too_unless_a_dtype_is_given(flags, tmp_path):
-    assert train_here(*flags, "--dtype", "bf16")["save_dtype"] == "fp32"
-    train_here(*flags, "--dtype", "bf16", "--save_dtype", "bf16")
-    assert {tensor.dtype for tensor in load_file(tmp_path / "out/model.safetensors").values()} == {
-        torch.bfloat16
-    }
+def test_the_rounding_is_the_same_after_a_resume_and_under_zero_3(flags, tmp_path):
+    base = write_model(tmp_path / "base", dtype=torch.bfloat16)
+    flags += [*LORA, "--model_name_or_path", base, "--max_steps", 3]
+    train_here(*flags, "--save_steps", 3, "--output_dir", tmp_path / "whole")
+    with patch.object(run, "export", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        train_here(*flags, "--save_steps", 3)
+    assert train_here(*flags, "--zero_stage", 3)["resumed_after_step"] == 3
+    whole, resumed = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "out"))
+    assert whole == resumed
 
 
 @pytest.mark.parametrize("stage", [0, 3])

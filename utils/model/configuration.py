@@ -68,6 +68,8 @@ def _require_causal(name: str, config: PretrainedConfig, trust_remote_code: bool
     # BERT and BART have causal variants in transformers, so they would load and train to no purpose.
     masked = type(config) in MODEL_FOR_MASKED_LM_MAPPING or config.model_type in _BIDIRECTIONAL
     looks_ahead = masked and not (getattr(config, "is_decoder", False) or getattr(config, "causal", False))
+    # As in EmbeddingGemma. Gemma 4 has "vision" here, which leaves text causal.
+    looks_ahead |= getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all")
     other_head = next(filter(_OTHER_HEAD.search, config.architectures or ()), None)
     if config.is_encoder_decoder or looks_ahead or other_head or not (built_in or own_code):
         raise UserError(

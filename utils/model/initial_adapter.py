@@ -1,4 +1,4 @@
-"""--init_adapter: put a PEFT adapter's tensors into a model, or say why they do not fit it."""
+"""--init_adapter: loads a PEFT adapter or a checkpoint into a model, or says why it does not fit."""
 
 import pickle
 from collections import defaultdict
@@ -12,14 +12,23 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from utils.errors import UserError
-from utils.settings.adapter_config import read_adapter_config
+from utils.model.checkpoint_adapter import read_weights, trained_token_ids
+from utils.model.tensor_names import published_class
+from utils.settings import Settings
+from utils.settings.adapter_config import (
+    checkpoint_flags,
+    find_adapter_tokenizer,
+    is_checkpoint,
+    read_adapter_config,
+)
 
 PEFT_PREFIX = "base_model.model."
 WEIGHTS_NAME = "adapter_model.safetensors"
 TOKEN_ROWS_KEY = ".token_adapter.trainable_tokens_delta"  # the rows themselves, despite the name
 ON_4BIT = {"base_quantization": "nf4"}
 _FACTORS = {".lora_A.weight": ".lora_right_weight", ".lora_B.weight": ".lora_left_weight"}
-_OTHER_MODEL = "Give the model that the adapter was trained on, and --add_eot_token if it had that flag."
+_CHECKPOINT_ROWS = ".token_row"
+_OTHER_MODEL = "Give the model that the adapter was trained on, and its --add_eot_token and --chat_template."
 
 
 def was_trained_in_4bit(folder: Path) -> bool:
@@ -53,7 +62,8 @@ def _token_ids(folder: Path, module: str, count: int) -> list[int]:
     return listed
 
 
-def read_adapter(folder: Path) -> InitialAdapter:
+def read_adapter(folder: Path, model: Any = None) -> InitialAdapter:
+    """A PEFT adapter. Its keys may be those of `model`, or of the class that `model` is a part of."""
     files = (folder / f"adapter_model.{suffix}" for suffix in ("safetensors", "bin"))
     path = next((file for file in files if file.is_file()), None)
     if path is None:
@@ -65,17 +75,66 @@ def read_adapter(folder: Path) -> InitialAdapter:
             f"{path} is damaged, is a Git LFS pointer, or holds more than tensors.",
             "Fetch the adapter again.",
         ) from error
-    tensors, token_rows = {}, {}
+    tensors, token_rows, published = {}, {}, published_class(model)
+    rename = published.our_name if published else str
     for key, tensor in stored.items():
         name = key.removeprefix(PEFT_PREFIX).replace(".base_layer.", ".")
         if name.endswith(TOKEN_ROWS_KEY):
             module = name.removesuffix(TOKEN_ROWS_KEY)
-            token_rows[module] = _token_ids(folder, module, len(tensor)), tensor
+            token_rows[rename(module)] = _token_ids(folder, module, len(tensor)), tensor
             continue
         if factor := next(filter(name.endswith, _FACTORS), None):
             name, tensor = name.removesuffix(factor) + _FACTORS[factor], tensor.transpose(0, -1)
-        tensors[name] = tensor
+        # Beside single rows, PEFT saves the whole of embeddings that were resized.
+        tensors[rename(name.replace(".token_adapter.", "."))] = tensor
     return InitialAdapter(folder, tensors, token_rows)
+
+
+def _started_from(checkpoint: Path) -> Path | None:
+    """The --init_adapter of a checkpoint's run. What came with it and stayed frozen is only there."""
+    named = checkpoint_flags(checkpoint).get("init_adapter")
+    if named and (not Path(named).is_dir() or Path(named).samefile(checkpoint)):
+        raise UserError(
+            f"The run of {checkpoint} began with --init_adapter {named}, which is no longer there.",
+            "Put it back, since a checkpoint holds only what was training.",
+        )
+    return Path(named) if named else None
+
+
+def read_initial(folder: Path, model: Any, settings: Settings) -> InitialAdapter:
+    """A PEFT adapter or a checkpoint."""
+    if not is_checkpoint(folder):
+        return read_adapter(folder, model)
+    weights, start = read_weights(folder), _started_from(folder)
+    earlier = read_initial(start, model, settings) if start else InitialAdapter(folder, {}, {})
+    flat_rows = {name: weights.pop(name) for name in list(weights) if name.endswith(_CHECKPOINT_ROWS)}
+    token_rows = {}
+    ids = sorted(trained_token_ids(folder, settings) | set(earlier.token_ids)) if flat_rows else []
+    for name, values in flat_rows.items():
+        module = name.removesuffix(_CHECKPOINT_ROWS)
+        table = dict(model.named_modules()).get(module)
+        if table is None or len(values) != len(ids) * table.weight.shape[1]:
+            raise UserError(
+                f"The token rows in {folder} are not those of this run's new tokens.", _OTHER_MODEL
+            )
+        token_rows[module] = ids, values.view(len(ids), -1)
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    retrained = {id(parameters[name]) for name in weights if name in parameters}  # under any tied name
+    frozen = {name: t for name, t in earlier.tensors.items() if id(parameters.get(name)) not in retrained}
+    return InitialAdapter(folder, frozen | weights, token_rows)
+
+
+def vocabulary_size(folder: Path, model: Any) -> int:
+    """How many rows the embeddings need for the tokens that came with an adapter."""
+    if is_checkpoint(folder):  # its own new tokens follow from the flags
+        start = _started_from(folder)
+        return vocabulary_size(start, model) if start else 0
+    adapter, embeddings = read_adapter(folder, model), model.get_input_embeddings()
+    name = next(name for name, module in model.named_modules() if module is embeddings)
+    # Without rows or a tokenizer to account for them, larger embeddings are another model's.
+    has_tokens = adapter.token_rows or find_adapter_tokenizer(folder)
+    whole = len(adapter.tensors.get(f"{name}.weight", ())) if has_tokens else 0
+    return max([whole, *(token + 1 for token in adapter.token_ids)])
 
 
 def adapted_layers(model: Any, adapter: InitialAdapter) -> list[str]:

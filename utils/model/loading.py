@@ -1,6 +1,7 @@
 """Open a model's weights."""
 
 import copy
+import logging
 import os
 import sys
 from typing import Any
@@ -11,26 +12,36 @@ from huggingface_hub.utils import enable_progress_bars
 from transformers import AutoModelForCausalLM
 
 from utils.errors import UserError
+from utils.model.base_model import BaseModel
 from utils.model.load_failures import explain_loading
+from utils.model.tensor_names import find_published_class
 from utils.settings import Settings
+
+log = logging.getLogger(__name__)
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
+def is_quantized(config: Any) -> bool:
+    return any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
+
+
 def build_meta_model(config: Any, settings: Settings) -> Any:
     """The model's modules and shapes, with no storage behind them."""
-    if getattr(config, "quantization_config", None):
+    if is_quantized(config):
         raise UserError(
             f"{settings.model_name_or_path} is quantized.",
             "Give the model that it was made from; --load_in_4bit quantizes that as it loads.",
         )
     with torch.device("meta"), explain_loading(settings.model_name_or_path):
-        return AutoModelForCausalLM.from_config(
+        model = AutoModelForCausalLM.from_config(
             copy.deepcopy(config), trust_remote_code=settings.trust_remote_code
         )
+    model.published_class = find_published_class(model, config)
+    return model
 
 
-def open_model(config: Any, settings: Settings) -> Any:
+def load_model(config: Any, settings: Settings) -> Any:
     """The model in its stored dtype, so that its weights are maps of the files and not copies."""
     # For a Hub model stored as .bin, transformers would fetch a second copy in the background.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
@@ -53,6 +64,19 @@ def open_model(config: Any, settings: Settings) -> Any:
             f"{settings.model_name_or_path} lacks {len(missing)} tensors, such as {missing[0]}.",
             "They would start at random. Check that the weights belong to this config.json and are complete.",
         )
+    model.published_class = find_published_class(model, config)
+    return model
+
+
+def open_model(config: Any, settings: Settings) -> Any:
+    """`load_model` for a run that saves its result: `base_files` is what the export starts from."""
+    model, name = load_model(config, settings), settings.model_name_or_path
+    if is_quantized(config):  # it can answer prompts, but is never trained
+        return model
+    with explain_loading(name):
+        model.base_files = BaseModel(name, model, getattr(config, "transformers_weights", None))
+    if not settings.save_adapter_only:
+        log.info(model.base_files.describe())
     return model
 
 

@@ -84,17 +84,23 @@ def _require_whole(file: Path) -> None:
         raise damaged
 
 
-def require_weights(folder: Path, named_in_config: str | None = None) -> None:
+def weight_files(folder: Path, named_in_config: str | None = None) -> list[Path]:
+    """Those that transformers would read. A shard may be missing."""
     names = (named_in_config,) if named_in_config else _WEIGHTS
     first = next((folder / name for name in names if (folder / name).is_file()), None)
-    if first is None:
+    if first is None or first.suffix != ".json":
+        return [first] if first else []
+    shards = set(json.loads(first.read_bytes()).get("weight_map", {}).values())
+    return [first.parent / shard for shard in sorted(shards)]
+
+
+def require_weights(folder: Path, named_in_config: str | None = None) -> None:
+    files = weight_files(folder, named_in_config)
+    if not files:
         _refuse_adapter(folder)
         raise UserError(
-            f"{str(folder)!r} holds no weights: it has none of {', '.join(names)}.",
+            f"{str(folder)!r} holds no weights: it has none of {named_in_config or ', '.join(_WEIGHTS)}.",
             "Fetch the whole model. GGUF, TensorFlow and Flax files cannot be trained.",
         )
-    shards = {first.name}
-    if first.suffix == ".json":
-        shards = set(json.loads(first.read_text()).get("weight_map", {}).values())
-    for shard in sorted(shards):
-        _require_whole(first.parent / shard)
+    for file in files:
+        _require_whole(file)

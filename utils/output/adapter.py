@@ -1,26 +1,40 @@
-"""Write the adapters, and whatever else was trained, in PEFT's format."""
+"""Writes the adapters, and whatever else was trained, in PEFT's format."""
 
-import json
+from dataclasses import replace
 from pathlib import Path
 
-from safetensors.torch import save_file
-
 from utils.model.initial_adapter import PEFT_PREFIX, WEIGHTS_NAME
+from utils.model.tensor_names import PublishedClass, published_class
+from utils.model.transforms.base import PeftAdapter
 from utils.model.transforms.pipeline import TransformedModel
+from utils.output.writing import write_json, write_tensors
 from utils.settings.adapter_config import CONFIG_NAME
 
 
-def save_adapter(transformed: TransformedModel, base_name: str, folder: Path | None) -> None:
-    """Every rank calls this, for ZeRO-3's sake; all but one give no folder."""
-    adapter = transformed.peft_adapter(keeps_tensors=folder is not None)
-    if folder is None:
-        return
+def _for_class(adapter: PeftAdapter, published: PublishedClass) -> PeftAdapter:
+    """Servers load the class that config.json names, and pass over keys that do not fit it."""
+    rename, config = published.their_name, dict(adapter.config)
+    for key in ("target_modules", "modules_to_save"):
+        config[key] = config[key] and [rename(name) for name in config[key]]
+    if rows := config.get("trainable_token_indices"):
+        config["trainable_token_indices"] = {rename(name): ids for name, ids in rows.items()}
+    # With a task type, PEFT's auto classes would load the language model alone.
+    config["task_type"] = None
+    config["auto_mapping"] = {"base_model_class": published.name, "parent_library": "transformers"}
+    return replace(adapter, config=config, tensors={rename(name): t for name, t in adapter.tensors.items()})
+
+
+def gather_adapter(transformed: TransformedModel, keeps_tensors: bool) -> PeftAdapter:
+    """Every rank calls this, for ZeRO-3's sake."""
+    adapter, published = transformed.peft_adapter(keeps_tensors), published_class(transformed.model)
+    return _for_class(adapter, published) if published else adapter
+
+
+def save_adapter(adapter: PeftAdapter, base_name: str, folder: Path) -> None:
     base = str(Path(base_name).resolve()) if Path(base_name).is_dir() else base_name
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base}
     folder.mkdir()
     tensors = {PEFT_PREFIX + name: tensor for name, tensor in adapter.tensors.items()}
-    save_file(tensors, folder / WEIGHTS_NAME, metadata={"format": "pt"} | adapter.metadata)
-    # Last, so that its presence shows the adapter to be complete.
-    (folder / CONFIG_NAME).write_text(
-        json.dumps(config | adapter.config | {"inference_mode": True}, indent=2)
-    )
+    write_tensors(tensors, folder / WEIGHTS_NAME, adapter.metadata)
+    # Last, so that its presence shows the weights to be complete.
+    write_json(config | adapter.config | {"inference_mode": True}, folder / CONFIG_NAME)

@@ -1,37 +1,56 @@
-"""Everything that a finished run saves."""
+"""Everything that a finished run saves: the base model's own files, with what training changed."""
 
+import json
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from utils.machine.memory_plan import ModelSize
+from utils.model.base_model import BaseModel
 from utils.model.loading import DTYPES
+from utils.model.model_folder import weight_files
+from utils.model.side_files import side_files, tokenizer_files
 from utils.model.transforms.pipeline import TransformedModel
-from utils.output.adapter import save_adapter
-from utils.output.merged import save_merged
+from utils.output.adapter import gather_adapter, save_adapter
+from utils.output.config_files import GENERATION_CONFIG, stops_at, update_config, update_generation_config
+from utils.output.merged import INDEX_NAME, WEIGHTS_NAME, save_merged
+from utils.output.tokenizer_files import (
+    NEW_TOKENIZER_FILES,
+    TokenizerChanges,
+    find_changes,
+    name_tokenizer_class,
+    update_tokenizer_files,
+)
 from utils.settings import Settings
 
-_TOKENIZER_BYTES = 2**25
-_MODEL_FILES = {
-    "config.json",
-    "generation_config.json",
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-}
+_SPARE_BYTES = 2**25  # for new rows, headers and reformatted JSON
 
 
 @dataclass(frozen=True)
 class Result:
-    transformed: TransformedModel
+    transformed: TransformedModel  # of a model from `open_model`
     tokenizer: Any
-    stop_token_ids: Sequence[int]
+    stop_token_ids: Sequence[int]  # first the one that ends an ordinary final reply
     settings: Settings
+
+    @property
+    def base(self) -> BaseModel:
+        return self.transformed.model.base_files
+
+    @property
+    def end_token_id(self) -> int | None:
+        return next(iter(self.stop_token_ids), None)
+
+    @cached_property
+    def tokenizer_changes(self) -> TokenizerChanges:
+        return find_changes(
+            self.tokenizer, self.base.folder, self.end_token_id, self.settings.trust_remote_code
+        )
 
 
 @dataclass(frozen=True)
@@ -40,43 +59,80 @@ class Saved:
     figures: dict[str, Any]  # for summary.json
 
 
+def _merged_bytes(parameters: int, config_file: Path, save_dtype: str) -> int:
+    """The base's files may hold more than is loaded. Those of a Hub model may not be here yet."""
+    config = json.loads(config_file.read_bytes())
+    named = getattr(torch, str(config.get("dtype") or config.get("torch_dtype")), torch.float32)
+    files = weight_files(config_file.parent, config.get("transformers_weights"))
+    stored = sum(file.stat().st_size for file in files if file.is_file())
+    if save_dtype == "auto":
+        return max(stored, parameters * (2 if stored else named.itemsize))
+    return max(parameters, stored // named.itemsize) * DTYPES[save_dtype].itemsize
+
+
 def bytes_to_save(size: ModelSize, settings: Settings) -> int:
-    """At most. A tied head is stored twice in the adapter."""
-    adapter = 4 * (size.trainable + 2 * size.head_parameters * size.head_trains) if settings.lora_dim else 0
-    merged = (size.frozen + size.trainable) * DTYPES.get(settings.save_dtype, torch.float32).itemsize
-    return adapter + merged * (not settings.save_adapter_only) + _TOKENIZER_BYTES
+    """At most. A tied head is stored twice in the adapter, and so is the tokenizer in the folder."""
+    files = side_files(settings.model_name_or_path)
+    total = _SPARE_BYTES + 2 * sum(path.stat().st_size for path in files.values())
+    if settings.lora_dim:
+        total += 4 * (size.trainable + 2 * size.head_parameters * size.head_trains)
+    if not settings.save_adapter_only:
+        total += _merged_bytes(size.frozen + size.trainable, files["config.json"], settings.save_dtype)
+    return total
 
 
 def files_to_save(settings: Settings) -> set[str]:
     """The top-level names that `export` may write, other than the shards of the weights."""
     names = {"adapter"} if settings.lora_dim else set()
-    return names if settings.save_adapter_only else names | _MODEL_FILES
+    if settings.save_adapter_only:
+        return names
+    names |= {name.partition("/")[0] for name in side_files(settings.model_name_or_path)}
+    return names | NEW_TOKENIZER_FILES | {WEIGHTS_NAME, INDEX_NAME, GENERATION_CONFIG}
 
 
-def _prepare_generation(model: Any, stop_token_ids: Sequence[int]) -> None:
-    generation = model.generation_config
-    known = generation.eos_token_id
-    stops = list(dict.fromkeys([*stop_token_ids, *([known] if isinstance(known, int) else known or [])]))
-    generation.eos_token_id = stops[0] if len(stops) == 1 else stops
-    try:
-        generation.validate(strict=True)
-    except ValueError:
-        # Some published models set a temperature without sampling, which loads but would not save.
-        keep = {name: getattr(generation, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-        model.generation_config = type(generation)(**{k: v for k, v in keep.items() if v != -1})
+def _copy(files: dict[str, Path], folder: Path) -> None:
+    """The contents alone: the base's files may be links, or read-only."""
+    for name, path in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, folder / name)
+
+
+def _export_adapter(result: Result, folder: Path | None) -> None:
+    settings, adapter = result.settings, gather_adapter(result.transformed, keeps_tensors=folder is not None)
+    if folder is None:
+        return
+    save_adapter(adapter, settings.model_name_or_path, folder)
+    if settings.save_adapter_only or "trainable_token_indices" in adapter.config or result.tokenizer_changes:
+        _copy(tokenizer_files(result.base.side_files), folder)
+        update_tokenizer_files(folder, result.tokenizer, result.tokenizer_changes)
+        name_tokenizer_class(folder, result.tokenizer)
+
+
+def _export_model(result: Result, folder: Path | None) -> None:
+    model, end, dtype = result.transformed.model, result.end_token_id, DTYPES.get(result.settings.save_dtype)
+    if folder:
+        result.base.require_unchanged()
+    save_merged(result.transformed, dtype, result.settings.seed, folder)
+    if folder is None:
+        return
+    _copy(result.base.side_files, folder)
+    changes = result.tokenizer_changes
+    update_tokenizer_files(folder, result.tokenizer, changes)
+    is_new_end = end is not None and bool(changes.eos_token or not stops_at(folder, model, end))
+    update_generation_config(folder, model, result.stop_token_ids, is_new_end)
+    update_config(folder, result.base.grown_sizes(model), end if is_new_end else None, dtype)
 
 
 def export(result: Result, folder: Path | None) -> Saved:
     """Every rank calls this, for ZeRO-3's sake; all but one give no folder."""
     settings, saved, figures = result.settings, [], {}
-    if settings.lora_dim:
-        save_adapter(result.transformed, settings.model_name_or_path, folder and folder / "adapter")
+    if settings.lora_dim:  # first, so that it can be rescued if the larger part fails
+        _export_adapter(result, folder and folder / "adapter")
         saved.append("the PEFT adapter")
     if not settings.save_adapter_only:
-        figures["save_dtype"] = name = "fp32" if settings.save_dtype == "auto" else settings.save_dtype
-        _prepare_generation(result.transformed.model, result.stop_token_ids)
-        save_merged(result.transformed, DTYPES[name], folder)
+        _export_model(result, folder)
+        dtype = DTYPES.get(settings.save_dtype) or result.base.dtype
+        name = next((name for name in DTYPES if DTYPES[name] == dtype), str(dtype).removeprefix("torch."))
+        figures["save_dtype"] = name
         saved.insert(0, f"the model in {name}")
-    if folder:
-        result.tokenizer.save_pretrained(folder / "adapter" if settings.save_adapter_only else folder)
     return Saved(" and ".join(saved), figures)

@@ -1,4 +1,7 @@
-"""Reads a PEFT adapter's configuration. Imports no torch, since the settings depend on it."""
+"""Reads the configuration of a PEFT adapter, or the same facts from a LoRA run's checkpoint.
+
+Imports no torch, since the settings depend on it.
+"""
 
 import json
 import math
@@ -18,11 +21,11 @@ _VARIANTS = (
     "lora_bias",
     "layer_replication",
     "target_parameters",
-    "trainable_token_indices",
     "alora_invocation_tokens",
     "arrow_config",
 )
 _STARTS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
+_CHECKPOINT_STATE = "state.json"
 
 
 def find_adapter(folder: Path) -> Path | None:
@@ -30,12 +33,48 @@ def find_adapter(folder: Path) -> Path | None:
     return next((path for path in (folder, folder / "adapter") if (path / CONFIG_NAME).is_file()), None)
 
 
-def read_adapter_config(folder: Path) -> dict[str, Any]:
-    path = folder / CONFIG_NAME
+def is_checkpoint(folder: Path) -> bool:
+    return not (folder / CONFIG_NAME).is_file() and (folder / _CHECKPOINT_STATE).is_file()
+
+
+def find_adapter_tokenizer(adapter: Path) -> Path | None:
+    """The folder of the tokenizer that an adapter was trained with: its own, or the merged model's."""
+    folders = [adapter, adapter.absolute().parent] if adapter.absolute().name == "adapter" else [adapter]
+    return next((folder for folder in folders if (folder / "tokenizer_config.json").is_file()), None)
+
+
+def _read_json(path: Path) -> Any:
     try:
-        config = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise UserError(f"{path} cannot be read: {error}") from error
+
+
+def checkpoint_flags(folder: Path) -> dict[str, Any]:
+    """The settings of the run that wrote the checkpoint."""
+    state = _read_json(folder / _CHECKPOINT_STATE)
+    if not (isinstance(state, dict) and isinstance(state.get("run"), dict)):
+        raise UserError(f"{folder} is neither an adapter nor a checkpoint of this program.")
+    return {name.removeprefix("--"): value for name, value in state["run"].items()}
+
+
+def _checkpoint_config(folder: Path) -> dict[str, Any]:
+    flags = checkpoint_flags(folder)
+    if not flags.get("lora_dim"):
+        raise UserError(
+            f"{folder} is the checkpoint of a run without LoRA, so it holds no adapter.",
+            "Resume that run with the flags, the data and the release that it began with.",
+        )
+    config = {key: flags[key] for key in ("lora_alpha", "use_rslora", "lora_dropout") if key in flags}
+    # A checkpoint stores a tied weight once.
+    return config | {"peft_type": "LORA", "r": flags["lora_dim"], "ensure_weight_tying": True}
+
+
+def read_adapter_config(folder: Path) -> dict[str, Any]:
+    if is_checkpoint(folder):
+        path, config = folder / _CHECKPOINT_STATE, _checkpoint_config(folder)
+    else:
+        path, config = folder / CONFIG_NAME, _read_json(folder / CONFIG_NAME)
     if not isinstance(config, dict) or config.get("peft_type") != "LORA":
         raise UserError(f"{path} does not describe a LoRA adapter.", 'Its peft_type must be "LORA".')
     variants = [key for key in _VARIANTS if config.get(key)]
@@ -62,14 +101,21 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
 
 def with_adapter_settings(given: dict[str, Any]) -> dict[str, Any]:
     """The flags given beside --init_adapter, completed with the adapter's own rank, scaling and dropout."""
-    folder = find_adapter(given["init_adapter"])
+    named = given["init_adapter"]
+    folder = named if is_checkpoint(named) else find_adapter(named)
     if folder is None:
+        checkpoints = sorted(named.glob(f"checkpoints/step-*[0-9]/{_CHECKPOINT_STATE}"))
         raise UserError(
-            f"--init_adapter {given['init_adapter']} has no {CONFIG_NAME}.",
-            "Give the folder of a PEFT adapter, or the output folder of a LoRA run.",
+            f"--init_adapter {named} has no {CONFIG_NAME}.",
+            f"To go on from the last checkpoint in it, give {checkpoints[-1].parent}."
+            if checkpoints
+            else "Give the folder of a PEFT adapter, or a LoRA run's output folder or checkpoint.",
         )
     config = read_adapter_config(folder)
     own = {"lora_dim": config["r"], "lora_alpha": config["lora_alpha"], "use_rslora": config["use_rslora"]}
+    if is_checkpoint(folder) and (flags := checkpoint_flags(folder)).get("add_eot_token"):
+        # A checkpoint has no tokenizer, and its rows are those of this token.
+        own |= {"add_eot_token": True, "eot_token": flags.get("eot_token")}
     for name, value in own.items():
         if given.get(name, value) != value:
             raise UserError(

@@ -19,7 +19,7 @@ from lora import (
 )
 from utils.errors import UserError
 from utils.model.blocks import find_blocks
-from utils.model.initial_adapter import InitialAdapter, adapted_layers, load_adapter, read_adapter
+from utils.model.initial_adapter import InitialAdapter, adapted_layers, load_adapter, read_initial
 from utils.model.transforms.base import PeftAdapter, Transform, Update
 from utils.settings import Settings
 
@@ -64,7 +64,7 @@ class Adapters(Transform):
         replaced: set[int] = set()
         if self._settings.lora_dim:
             if folder := self._settings.init_adapter:
-                self.initial = read_adapter(folder)
+                self.initial = read_initial(folder, model, self._settings)
             self._wrap(model)
             if self.initial:
                 replaced = set(map(id, load_adapter(model, self.initial)))
@@ -84,9 +84,8 @@ class Adapters(Transform):
 
     def _wrap(self, model: Any) -> None:
         settings, rank = self._settings, self._settings.lora_dim
-        alpha = settings.lora_alpha * (
-            math.sqrt(rank) if settings.use_rslora else 1
-        )  # the layer divides by rank
+        # The layer divides by the rank.
+        alpha = settings.lora_alpha * (math.sqrt(rank) if settings.use_rslora else 1)
         torch.manual_seed(settings.seed)
         try:
             convert_linear_layer_to_lora(model, self._scope(model), rank, alpha, settings.lora_dropout)

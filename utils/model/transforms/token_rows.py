@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lora import LinearLayer_LoRA, full_shape, gathered
-from utils.model.initial_adapter import TOKEN_ROWS_KEY, read_adapter
+from utils.model.initial_adapter import TOKEN_ROWS_KEY, vocabulary_size
 from utils.model.transforms.adapters import Adapters
 from utils.model.transforms.base import PeftAdapter, Placement, Transform, Update
 
@@ -57,20 +57,24 @@ class GrowEmbeddings(Transform):
     """New rows start at the mean of the old ones, which hardly changes the model's predictions."""
 
     def __init__(self, token_ids: Sequence[int], init_adapter: Path | None) -> None:
-        carried = read_adapter(init_adapter).token_ids if init_adapter else ()
-        self._size = 1 + max([-1, *token_ids, *carried])
+        self._token_ids, self._init_adapter = token_ids, init_adapter
         self._grown: dict[str, nn.Parameter] = {}
 
     @torch.no_grad()
     def apply(self, model: Any) -> None:
-        rows = len(model.get_input_embeddings().weight)
-        if self._size <= rows:
+        carried = vocabulary_size(self._init_adapter, model) if self._init_adapter else 0
+        size = max([carried, *(token + 1 for token in self._token_ids)])
+        if size <= len(model.get_input_embeddings().weight):
             return
-        model.resize_token_embeddings(self._size, mean_resizing=False)
-        grown = {id(p): p for table in _tables(model) for p in table.parameters()}
-        for parameter in grown.values():
+        before = {name: p.shape for name, p in model.named_parameters(remove_duplicate=False)}
+        model.resize_token_embeddings(size, mean_resizing=False)
+        # Not only the embeddings and the head: Gemma 4 has a further table for its layers.
+        self._grown = {
+            n: p for n, p in model.named_parameters(remove_duplicate=False) if p.shape != before[n]
+        }
+        for name, parameter in self._grown.items():
+            rows = before[name][0]
             parameter[rows:] = parameter[:rows].mean(0)
-        self._grown = {n: p for n, p in model.named_parameters(remove_duplicate=False) if id(p) in grown}
 
     def updates(self) -> Iterator[Update]:
         for name, parameter in self._grown.items():
