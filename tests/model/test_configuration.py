@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GPT2Co
 from utils.errors import UserError
 from utils.model.configuration import load_config, position_limit, set_dropout
 from utils.model.load_failures import explain_loading
+from utils.model.loading import build_meta_model
 from utils.settings import Settings
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 2631639353\n"
@@ -183,3 +184,12 @@ def test_dropout_zero_counts_and_spares_layerdrop_and_switches(tmp_path):
     assert load(folder).dropout == 0.1
     nested = {"attn_config": {"attn_pdrop": 0.1}}
     assert set_dropout(nested, 0.0) == 1 and nested == {"attn_config": {"attn_pdrop": 0.0}}
+
+
+def test_a_wrapper_is_judged_by_its_text_configuration_too(tmp_path):
+    folder_for(tmp_path, model_type="gemma3", text_config={"use_bidirectional_attention": True})
+    with pytest.raises(UserError, match="not a causal language model"):
+        load(tmp_path)
+    folder_for(tmp_path, model_type="gemma3", text_config={"quantization_config": {"quant_method": "fp8"}})
+    with pytest.raises(UserError, match="is quantized"):
+        build_meta_model(load(tmp_path), Settings(model_name_or_path=str(tmp_path)))

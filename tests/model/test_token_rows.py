@@ -1,12 +1,14 @@
 """Single rows of frozen embeddings: which train, their gradients, and what the adapter holds of them."""
 
 import copy
+import json
 
 import numpy as np
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 from tests import reference
 from tests.runs import train_here
@@ -68,3 +70,44 @@ def test_an_untrained_end_token_trains_by_default_and_the_adapter_holds_only_its
     rows = reference.read_rows(base, data_folder)[1]
     for trained in (reference.load(out), PeftModel.from_pretrained(model, out / "adapter")):
         assert reference.mean_loss(trained, rows).item() == pytest.approx(loss, rel=1e-5)
+
+
+@pytest.mark.parametrize("start", ["adapter"])
+def test_training_goes_on_from_the_rows_of_new_and_untrained_tokens(start, flags, tmp_path):
+    base = write_model(tmp_path / "base", "llama")
+    model, tokenizer = reference.load(base), AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens(["w50", "w51"], special_tokens=True)
+    model.lm_head.weight.data[53] = model.lm_head.weight.data[54]
+    model.save_pretrained(base)
+    tokenizer.save_pretrained(base)
+    flags += ["--model_name_or_path", base, "--add_eot_token", "--max_steps", 2, "--learning_rate", 2e-2]
+    last = train_here(*flags, "--lora_dim", 2, "--save_steps", 2)["evaluations"][-1]
+    listed = json.loads((tmp_path / "out/adapter/adapter_config.json").read_text())["trainable_token_indices"]
+    assert listed == {name: [53, 54, VOCABULARY] for name in ("model.embed_tokens", "lm_head")}
+    again = ["--init_adapter", tmp_path / "out" / start, "--output_dir", tmp_path / "again"]
+    assert train_here(*flags, *again)["evaluations"][0]["loss"] == pytest.approx(last["loss"], rel=1e-6)
+
+
+@pytest.mark.parametrize("rows", [VOCABULARY, 104])
+@pytest.mark.parametrize("architecture", ["llama", "opt"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_training_goes_on_from_rows_that_peft_trained(architecture, rows, flags, data_folder, tmp_path):
+    base = write_model(tmp_path / "base", architecture)
+    model = reference.load(base)
+    model.resize_token_embeddings(rows, mean_resizing=False)
+    config = LoraConfig(r=2, target_modules=["q_proj"], trainable_token_indices=[30, 7, rows - 2])
+    model = get_peft_model(model, config).eval()
+    for parameter in (p for p in model.parameters() if p.requires_grad):
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(tmp_path / "start")
+    flags += ["--model_name_or_path", base, "--init_adapter", tmp_path / "start", "--only_optimize_lora"]
+    first, last = train_here(*flags, "--max_steps", 1, "--learning_rate", 2e-2)["evaluations"]
+    held_out = reference.read_rows(base, data_folder)[1]
+    assert first["loss"] == pytest.approx(reference.mean_loss(model, held_out).item(), rel=1e-5)
+    resized = reference.load(base)
+    resized.resize_token_embeddings(rows)
+    for saved in (
+        reference.load(tmp_path / "out"),
+        PeftModel.from_pretrained(resized, tmp_path / "out/adapter"),
+    ):
+        assert last["loss"] == pytest.approx(reference.mean_loss(saved, held_out).item(), rel=1e-5)
