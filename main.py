@@ -8,7 +8,7 @@ from utils.machine.allocator import configure_torch_allocators
 from utils.machine.device_check import start_device_check
 from utils.machine.ranks import Ranks
 from utils.output.folder import check_folder, check_writable
-from utils.settings.command_line import parse_settings
+from utils.settings.command_line import make_parser, parse_settings
 
 
 def main(ranks: Ranks) -> None:
@@ -24,7 +24,7 @@ def main(ranks: Ranks) -> None:
 
         log.info("\n".join(describe_environment()))
     if ranks.local_rank == 0:
-        check_folder(settings.output_dir, settings.overwrite_output_dir or settings.check)
+        check_folder(settings, ranks.is_first, vars(make_parser().parse_args()).get("config"))
     if ranks.is_first and settings.enable_tensorboard:
         check_writable(settings.tensorboard_path, "--tensorboard_path")
 

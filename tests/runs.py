@@ -12,10 +12,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 import psutil
+import pytest
 import torch
 
 from utils import run
 from utils.console import end_process
+from utils.errors import Stopped
 from utils.machine.device_check import Device
 from utils.machine.ranks import Ranks
 from utils.output import curves, folder
@@ -37,21 +39,23 @@ def comm():
 
 
 class _NoProbe:
-    def submit(self, products):
+    def submit(self, matmuls):
         pass
 
 
-def train_here(*flags, draw=False):
-    """Everything that main.py does after its checks of the machine and the folder. Returns the summary."""
+def train_here(*flags, draw=False, strict=False, auto_dtype="fp32"):
+    """Everything that main.py does after its checks of the machine. Returns the summary.
+
+    Unless `strict`, a finished result is replaced without --overwrite_output_dir.
+    """
     settings = parse_settings(["--dtype", "fp32", *map(str, flags)])
     with (
         patch.object(run, "init_distributed", lambda *_: nullcontext(comm())),
-        patch.object(folder, "_refuse_finished"),
+        nullcontext() if strict else patch.object(folder, "_refuse_finished"),
         nullcontext() if draw else patch.object(curves, "make_figure"),  # it takes longer than a run
     ):
-        run.fine_tune(
-            run.prepare(settings, _NoProbe()), Device(DEVICE, 0, "test", settings.dtype), comm().ranks
-        )
+        device = Device(DEVICE, 0, "test", auto_dtype if settings.dtype == "auto" else settings.dtype)
+        run.fine_tune(run.prepare(settings, _NoProbe()), device, comm().ranks)
     summary = settings.output_dir / "summary.json"
     return json.loads(summary.read_text()) if comm().ranks.is_first and summary.exists() else None
 
@@ -73,6 +77,12 @@ def signal_in(step, number=signal.SIGTERM):
 
     with patch.object(Reporter, "stepped", counting), patch.object(Trainer, "backward", signalling):
         yield
+
+
+def stop_in(step, *flags, **options):
+    with signal_in(step), pytest.raises(Stopped) as stopped:
+        train_here(*flags, **options)
+    return stopped.value
 
 
 def logged(output, key):

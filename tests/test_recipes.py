@@ -164,6 +164,39 @@ def test_arguments_override_the_recipe(arguments, output, stage, rank):
     assert Path(output, "training.log").exists()
 
 
+@pytest.mark.parametrize("words", ["--output_dir foo", "--output_dir=foo", "bar 0 --output foo"])
+def test_the_log_and_the_curves_follow_the_output_flag(words):
+    run(ONE_GPU, *words.split(), ACT="echo trained")
+    settings = recorded_call()[1]
+    assert settings.output_dir == settings.tensorboard_path == Path("foo")
+    assert (
+        recorded("foo/training.log") == "trained" and not Path("output").exists() and not Path("bar").exists()
+    )
+
+
+@pytest.mark.parametrize("log", ["training.log", "linked/training.log"])
+def test_a_log_that_no_run_wrote_is_left_alone(log):
+    Path("training.log").write_text("mine")
+    run(ONE_GPU, "linked")
+    Path("linked/training.log").unlink()
+    Path("linked/training.log").symlink_to("../training.log")
+    result = run(ONE_GPU, str(Path(log).parent), "--overwrite_output_dir", ACT="echo trained")
+    assert result.returncode == 2 and log in result.stderr and recorded("training.log") == "mine"
+
+
+def test_a_hard_linked_copy_of_the_log_does_not_grow():
+    run(ONE_GPU, ACT="echo first")
+    os.link("output/training.log", "copy")
+    run(ONE_GPU, ACT="echo second")
+    assert (recorded("copy"), recorded("output/training.log")) == ("first", "first\nsecond")
+
+
+def test_no_log_is_written_into_the_model():
+    Path("model").mkdir()
+    assert run(ONE_GPU, "model/", MODEL="model", ACT="exit 1").returncode == 1
+    assert not list(Path("model").iterdir())
+
+
 @pytest.mark.parametrize(
     ("data", "paths"), [("my data/", ("my data/",)), ("a/b c.jsonl", ("a/b", "c.jsonl"))]
 )

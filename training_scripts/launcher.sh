@@ -34,6 +34,15 @@ free_port() {
     "$python" -c 'import socket; s = socket.socket(); s.bind(("127.0.0.1", 0)); print(s.getsockname()[1])'
 }
 
+# Prints the output folder of these flags, once its training.log is known to be ours.
+claim_log() {
+    "$python" -c 'import sys
+sys.path.insert(0, sys.argv.pop(1))
+sys.path = [entry for entry in sys.path if entry]
+from utils.output.recipe_log import main
+main()' "$checkout" "$@"
+}
+
 # Sets `starter` to the words between the interpreter and the flags. One rank needs no launcher, and no port.
 choose_starter() {
     local reach=$1 hostfile=${HOSTFILE:-} ranks=${RANKS:-}
@@ -113,9 +122,15 @@ launch() {
         read -ra data <<<"$DATA"
     fi
     choose_starter "$reach"
-    mkdir -p -- "$output" && : >>"$output/training.log" ||
-        refuse "Cannot write to $output. Give another output folder as the first argument."
-    run_logged "$output/training.log" "$python" "${starter[@]}" \
-        --model_name_or_path "${MODEL:-$model}" --data_path "${data[@]}" --max_seq_len 512 \
-        --zero_stage "$zero_stage" --output_dir "$output" --tensorboard_path "$output" "${flags[@]}" "$@"
+    local ours=(
+        --model_name_or_path "${MODEL:-$model}" --data_path "${data[@]}" --max_seq_len 512
+        --zero_stage "$zero_stage" --output_dir "$output" "${flags[@]}"
+    )
+    # The log and the curves go to the folder that main.py will use, however the flags spell it.
+    output=$(claim_log "${ours[@]}" "$@")
+    case $? in
+    0) run_logged "$output/training.log" "$python" "${starter[@]}" "${ours[@]}" --tensorboard_path="$output" "$@" ;;
+    2) exit 2 ;;
+    *) run_logged /dev/null "$python" "${starter[@]}" "${ours[@]}" "$@" ;; # main.py says what is wrong
+    esac
 }

@@ -1,7 +1,8 @@
-"""Writes a folder so that it appears whole or not at all, also after a crash or a power cut."""
+"""Writes a file or folder so that it appears whole or not at all, also after a crash or a power cut."""
 
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,3 +32,23 @@ def atomic_folder(target: Path, scratch: Path) -> Iterator[Path]:
         flush_to_disk(target.parent)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Replaces the name, so nothing is written through a link, and a read-only file is no obstacle."""
+    scratch = path.with_name(f".{path.name}.partial")
+    try:
+        scratch.unlink(missing_ok=True)
+        scratch.write_bytes(content)
+        flush_to_disk(scratch)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def checksum(path: Path) -> int:
+    crc32 = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            crc32 = zlib.crc32(block, crc32)
+    return crc32

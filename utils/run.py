@@ -3,8 +3,8 @@
 import json
 import logging
 import time
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -29,22 +29,25 @@ from utils.model.transforms.base import Placement
 from utils.model.transforms.pipeline import TransformedModel
 from utils.model.transforms.trainable import Choices, choose, trains_adapters_only
 from utils.output.curves import draw_curves
-from utils.output.export import Result, bytes_to_save, export
-from utils.output.folder import check_space
+from utils.output.export import Result, bytes_to_save, export, files_to_save
+from utils.output.folder import OutputFolder, check_space
+from utils.output.ownership import SETTINGS, SUMMARY
 from utils.output.settings_file import write_settings
 from utils.output.staging import staged
 from utils.settings import Settings
-from utils.training.checkpoints import Checkpoints
-from utils.training.distributed import init_distributed
+from utils.training.already_merged import refuse_merged_adapter
+from utils.training.checkpoints import Checkpoints, Resumed, claim_output
+from utils.training.distributed import Communicator, init_distributed
 from utils.training.engine import check_config, partitioner, start_engine, stop_engine
 from utils.training.engine_config import Config, make_config, read_overlay
-from utils.training.loop import train
+from utils.training.loop import TrainingLoop, refuse_zero_rate
 from utils.training.planning import Planning, plan_memory
 from utils.training.reporting import Reporter
-from utils.training.startup_checks import run_startup_checks
+from utils.training.save_and_restore import restore_optimizer, restore_weights
+from utils.training.startup_checks import Fp16Overflow, run_startup_checks
 from utils.training.stopping import Stopping
 from utils.training.trackers import tracker_names
-from utils.training.train_state import restore_optimizer, restore_weights
+from utils.training.train_state import TrainState
 from utils.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -58,17 +61,47 @@ class Job:
     config: Any
     tokenizer: Any
     data: PreparedData
+    meta: TransformedModel  # on the meta device
+
+    def transform(self, model: Any, choices: Choices) -> TransformedModel:
+        return TransformedModel(model, self.settings, choices, new_token_ids(self.tokenizer, self.settings))
+
+
+@dataclass(frozen=True)
+class Run:
+    """A job on its ranks, once it has claimed the output folder."""
+
+    job: Job
+    steps: int
     size: ModelSize
+    comm: Communicator
+    checkpoints: Checkpoints
+    stopping: Stopping
+
+    @property
+    def result_bytes(self) -> int:
+        return bytes_to_save(self.size, self.job.settings) if self.comm.ranks.is_first else 0
+
+    @property
+    def output(self) -> OutputFolder | None:
+        """For the logs and the result, which only the first rank writes."""
+        return self.checkpoints.output if self.comm.ranks.is_first else None
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What follows from the dtype."""
+
+    dtype: str
+    planning: Planning
+    engine_config: Config
+    overflows_fp16: bool = False
 
 
 def _config_and_tokenizer(settings: Settings) -> tuple[Any, Any]:
     config = load_config(settings)
     with explain_loading(settings.model_name_or_path):
         return config, load_tokenizer(settings)
-
-
-def _transform(model: Any, tokenizer: Any, settings: Settings, choices: Choices) -> TransformedModel:
-    return TransformedModel(model, settings, choices, new_token_ids(tokenizer, settings))
 
 
 def preview(settings: Settings, count: int) -> str:
@@ -80,123 +113,192 @@ def prepare(settings: Settings, device_check: DeviceCheck) -> Job:
     tracker_names(settings)
     config, tokenizer = _config_and_tokenizer(settings)
     meta_model = build_meta_model(config, settings)
-    transformed = _transform(
-        meta_model, tokenizer, settings, Choices(trains_adapters_only(meta_model, settings))
-    )
+    choices = Choices(trains_adapters_only(meta_model, settings))
+    meta = TransformedModel(meta_model, settings, choices, new_token_ids(tokenizer, settings))
     device_check.submit(matmul_shapes(meta_model, settings.lora_dim))
     data = prepare_data(settings, tokenizer, position_limit(config))
     check_token_ids(meta_model, data.largest_token_id)
-    size = measure(transformed, settings.lora_dim)
     log.info("\n".join(data.report))
+    return Job(settings, config, tokenizer, data, meta)
+
+
+def _measure(job: Job, resumed: Resumed | None) -> ModelSize:
+    """A resumed run trains what it began with, whatever a new one would choose."""
+    settings, meta = job.settings, job.meta
+    if resumed and (choices := Choices.from_checkpoint(resumed.state)) != meta.choices:
+        meta = job.transform(build_meta_model(job.config, settings), choices)
+    size = measure(meta, settings.lora_dim)
     log.info("Model: %s, of which %s stay frozen", settings.model_name_or_path, f"{size.frozen:,} parameters")
-    for group in transformed.groups:
+    for group in meta.groups:
         log.info("Training %s (%s parameters) at rate %g", group.name, f"{group.size:,}", group.learning_rate)
-    return Job(settings, config, tokenizer, data, size)
+    return size
 
 
-def _train_model(
-    transformed: TransformedModel,
-    job: Job,
-    steps: int,
-    dtype: torch.dtype,
-    planning: Planning,
-    config: Config,
-    checkpoints: Checkpoints,
-    stopping: Stopping,
-) -> dict[str, Any]:
-    settings, data, comm, resumed = job.settings, job.data, stopping.comm, checkpoints.resumed
-    transformed.place(Placement(dtype, comm.device, partitioner(config), planning.plan.prepacked))
+def _set_up(run: Run, dtype: str) -> Setup:
+    settings, earlier = run.job.settings, run.checkpoints.earlier_plan(dtype)
+    overlay = read_overlay(settings, dtype, run.comm.ranks.world_size)
+    planning = plan_memory(settings, run.size, run.job.data, run.steps, DTYPES[dtype], run.comm, earlier)
+    config = make_config(settings, planning.plan, run.size.trainable, overlay)
+    check_config(config)
+    return Setup(dtype, planning, config)
+
+
+def _set_up_without_fp16(run: Run) -> Setup:
+    """A GPU that was given fp16 can only emulate bf16, so that is for where fp32 does not fit."""
+    resumed = run.checkpoints.resumed
+    setup = None
+    if not (resumed and resumed.state.get("overflows_fp16") and resumed.state["dtype"] == "bf16"):
+        with suppress(UserError):
+            setup = _set_up(run, "fp32")
+    how = "fp32" if setup else "emulated bf16, which needs less memory than fp32"
+    setup = setup or _set_up(run, "bf16")
+    log.info("This model's activations overflow fp16, so it trains in %s.", how)
+    return replace(setup, overflows_fp16=True)
+
+
+def _load(run: Run) -> TransformedModel:
+    job, resumed = run.job, run.checkpoints.resumed
+    heap.return_freed_host_memory()
+    model = open_model(job.config, job.settings)
+    run.checkpoints.check_model(model)
+    if resumed:
+        return job.transform(model, Choices.from_checkpoint(resumed.state))
+    transformed = job.transform(model, choose(model, job.tokenizer, job.data.train.tokens, job.settings))
+    refuse_merged_adapter(transformed, job.settings)
+    return transformed
+
+
+def _train(run: Run, setup: Setup) -> tuple[TransformedModel, dict[str, Any]]:
+    """Returns the trained model, and the figures for summary.json."""
+    settings, data, comm, checkpoints = run.job.settings, run.job.data, run.comm, run.checkpoints
+    dtype, planning, resumed = DTYPES[setup.dtype], setup.planning, checkpoints.resumed
+    transformed = _load(run)
+    trainable = sum(group.size for group in transformed.groups)
+    transformed.place(
+        Placement(dtype, comm.device, partitioner(setup.engine_config), planning.plan.prepacked)
+    )
     objective = Objective(transformed, dtype)
     restore_weights(checkpoints, transformed.model)
-    engine, optimizer = start_engine(objective, transformed.groups, config)
+    engine, optimizer = start_engine(objective, transformed.groups, setup.engine_config)
     if comm.device.type == "cpu":
         heap.keep_freed_host_memory()
-    trainer = Trainer(engine, comm, planning, settings.max_grad_norm, stopping)
+    trainer = Trainer(engine, comm, planning, settings.max_grad_norm, run.stopping)
+    state = TrainState(run.steps, transformed.choices, setup.dtype, setup.overflows_fp16)
+    if resumed:
+        state.restore(resumed.state["history"])
     with fast_cpu_dropout(comm.device):
-        run_startup_checks(trainer, data, steps * planning.work.step_tokens, settings.compile)
+        try:
+            run_startup_checks(trainer, data, run.steps * planning.work.step_tokens, settings.compile)
+        except Fp16Overflow:
+            stop_engine(engine, optimizer)
+            raise
         restore_optimizer(checkpoints, trainer, optimizer)
-        history = resumed.state["history"] if resumed else None
-        with Reporter(settings, steps, comm.ranks.is_first, history) as reporter:
-            checkpoints.begin()
-            if comm.ranks.is_first:
-                write_settings(settings, settings.output_dir / "settings.yaml")
-            train(trainer, optimizer, data, settings, reporter, checkpoints)
-    path = {
+        checkpoints.begin(trainable, run.result_bytes)
+        with Reporter(settings, state, run.output) as reporter:
+            if run.output:
+                write_settings(_as_begun(run, transformed.choices), run.output.work / SETTINGS)
+            TrainingLoop(trainer, optimizer, data, state, reporter, checkpoints).run()
+    figures = {
+        "train_examples": len(data.train),
+        "eval_examples": len(data.eval),
+        "trainable_parameters": trainable,
+        "dtype": setup.dtype,
+        "predicted_memory_bytes": planning.predicted_bytes,
+        "peak_memory_bytes": comm.all_reduce_max(memory.peak_bytes(comm.device)),
+        **reporter.figures(),
         "packed": objective.packed,
         "chunked_loss": objective.chunked,
         "compiled": objective.blocks.compiled,
+        "resumed_after_step": resumed and resumed.step,
+        "checkpoint_seconds": checkpoints.seconds,
+        "memory_plan": trainer.plan.to_json(),
     }
     objective.set_packed(False)
     stop_engine(engine, optimizer)
-    saving = {"resumed_after_step": resumed and resumed.step, "checkpoint_seconds": checkpoints.seconds}
-    return reporter.figures() | path | saving | {"memory_plan": trainer.plan.to_json()}
+    transformed.release()
+    return transformed, figures
+
+
+def _as_begun(run: Run, choices: Choices) -> Settings:
+    """The settings that repeat this run, also if it began under other defaults."""
+    settings = run.job.settings
+    if choices.adapters_only != run.job.meta.choices.adapters_only:
+        settings = replace(settings, only_optimize_lora=choices.adapters_only)
+    return replace(settings, lora_init=run.checkpoints.as_begun.get("--lora_init", settings.lora_init))
+
+
+def _free_memory() -> None:
+    heap.return_freed_host_memory()
+    heap.release_freed_memory()
+
+
+def _train_in_a_dtype_that_works(run: Run, setup: Setup) -> tuple[TransformedModel, dict[str, Any]]:
+    try:
+        return _train(run, setup)
+    except Fp16Overflow:
+        if run.job.settings.dtype != "auto":
+            raise
+    _free_memory()  # only now, since the traceback held on to the model
+    setup = _set_up_without_fp16(run)
+    log.info(setup.planning.describe())
+    return _train(run, setup)
+
+
+def _save(run: Run, transformed: TransformedModel, summary: dict[str, Any]) -> None:
+    job, output = run.job, run.output
+    run.checkpoints.make_room(run.result_bytes)
+    started = time.perf_counter()
+    with staged(output) if output else nullcontext() as folder:
+        saved = export(Result(transformed, job.tokenizer, job.data.stop_token_ids, job.settings), folder)
+        if output and folder:
+            draw_curves(output.work, folder)
+            summary |= saved.figures | {"save_seconds": time.perf_counter() - started}
+            summary["peak_memory_bytes"] = max(
+                summary["peak_memory_bytes"], memory.peak_bytes(run.comm.device)
+            )
+            (folder / SUMMARY).write_text(json.dumps(summary, indent=2))
+    run.checkpoints.finish()
+    log.info(
+        "Trained on %s tokens at %s tokens/s, in %.1f GiB. Saved %s to %s",
+        f"{summary['train_tokens']:,}",
+        f"{summary['tokens_per_second']:,.0f}",
+        summary["peak_memory_bytes"] / memory.GIB,
+        saved.description,
+        job.settings.output_dir,
+    )
 
 
 def fine_tune(job: Job, device: Device, ranks: Ranks) -> None:
     settings, data = job.settings, job.data
-    dtype = DTYPES[device.dtype]
-    overlay = read_overlay(settings, device.dtype, ranks.world_size)
     examples_per_step = settings.examples_per_step(ranks.world_size)
     steps = count_steps(len(data.train), examples_per_step, settings.num_train_epochs, settings.max_steps)
+    refuse_zero_rate(settings, job.meta.groups, steps)
     log.info("\n".join([*device.notes, f"Device: {ranks.world_size} x {device.name}, in {device.dtype}"]))
     log.info("Steps: %s of %s examples", f"{steps:,}", f"{min(examples_per_step, len(data.train)):,}")
-    result_bytes = bytes_to_save(job.size, settings) * ranks.is_first
-    if ranks.is_first:
-        check_space(settings.output_dir, result_bytes, settings.overwrite_output_dir)
 
     home = torch.device("cuda", device.index) if device.kind == "cuda" else torch.device("cpu")
     with (
         init_distributed(ranks, home) as comm,
-        Checkpoints(settings, data, job.size.trainable, result_bytes, comm) as checkpoints,
+        claim_output(settings, {SUMMARY, *files_to_save(settings)}, steps, comm) as output,
         Stopping(comm) as stopping,
     ):
         if len(set(comm.all_gather_object(device.dtype))) > 1:
             raise UserError(
                 "The ranks' devices differ, and so do their dtypes.", "Give --dtype fp16 or fp32."
             )
-        planning = plan_memory(settings, job.size, data, steps, dtype, comm, checkpoints.earlier_plan)
-        config = make_config(settings, planning.plan, job.size.trainable, overlay)
-        check_config(config)
-        log.info(planning.describe())
+        checkpoints = Checkpoints(settings, data, output, comm)
+        resumed = checkpoints.find(job.meta.choices.adapters_only)
+        run = Run(job, steps, _measure(job, resumed), comm, checkpoints, stopping)
+        if run.output:
+            check_space(run.output, run.result_bytes, resuming=bool(resumed))
+        # Trained weights might pass the start-up check, and then overflow on other examples.
+        overflowed = resumed and resumed.state.get("overflows_fp16") and device.dtype == "fp16"
+        setup = _set_up_without_fp16(run) if overflowed else _set_up(run, device.dtype)
+        log.info(setup.planning.describe())
         if settings.check:
             log.info("All checks passed.")
             return
 
-        heap.return_freed_host_memory()
-        model = open_model(job.config, settings)
-        checkpoints.check_model(model)
-        choices = choose(model, job.tokenizer, data.train.tokens, settings)
-        transformed = _transform(model, job.tokenizer, settings, choices)
-        figures = _train_model(transformed, job, steps, dtype, planning, config, checkpoints, stopping)
-        transformed.release()
-        heap.return_freed_host_memory()
-        heap.release_freed_memory()
-
-        summary: dict[str, Any] = {
-            "train_examples": len(data.train),
-            "eval_examples": len(data.eval),
-            "trainable_parameters": job.size.trainable,
-            "dtype": device.dtype,
-            "predicted_memory_bytes": planning.predicted_bytes,
-            "peak_memory_bytes": comm.all_reduce_max(memory.peak_bytes(comm.device)),
-        } | figures
-        checkpoints.make_room(result_bytes)
-        started = time.perf_counter()
-        with staged(settings.output_dir) if ranks.is_first else nullcontext() as folder:
-            saved = export(Result(transformed, job.tokenizer, data.stop_token_ids, settings), folder)
-            if folder:
-                draw_curves(settings.output_dir, folder)
-                summary |= saved.figures | {"save_seconds": time.perf_counter() - started}
-                summary["peak_memory_bytes"] = max(
-                    summary["peak_memory_bytes"], memory.peak_bytes(comm.device)
-                )
-                (folder / "summary.json").write_text(json.dumps(summary, indent=2))
-        checkpoints.finish()
-        log.info(
-            "Trained on %s tokens at %s tokens/s, in %.1f GiB. Saved %s to %s",
-            f"{summary['train_tokens']:,}",
-            f"{summary['tokens_per_second']:,.0f}",
-            summary["peak_memory_bytes"] / memory.GIB,
-            saved.description,
-            settings.output_dir,
-        )
+        transformed, summary = _train_in_a_dtype_that_works(run, setup)
+        _free_memory()
+        _save(run, transformed, summary)

@@ -40,7 +40,7 @@ def play_node(home, flags):
 
     for stage in STAGES:
         run(f"whole-{stage}", "--zero_stage", stage)
-        with patch.object(stopping, "SECONDS_BETWEEN_VOTES", 0):  # as in steps that take long
+        with patch.object(stopping, "SECONDS_BETWEEN_SYNCS", 0):  # as in steps that take long
             run(f"resumed-{stage}", "--zero_stage", stage, "--max_tokens_per_micro_batch", 45, stop_in=3)
         if stage == 3 and rank == 0:
             shutil.rmtree(home / "resumed-3")  # a new machine takes the first node's place
@@ -61,7 +61,7 @@ def play_node(home, flags):
     # At stage 0 a rank that ran out of memory goes on with more micro-batches than the other.
     groups = trainer.Trainer.groups
     more_batches = patch.object(trainer.Trainer, "groups", lambda *given: groups(*given) + [[]] * 2 * rank)
-    with patch.object(stopping, "SECONDS_BETWEEN_VOTES", 0), more_batches:
+    with patch.object(stopping, "SECONDS_BETWEEN_SYNCS", 0), more_batches:
         run("uneven", *NO_DROPOUT, stop_in=3)
         run("uneven", *NO_DROPOUT)
     (home / "said.json").write_text(json.dumps(said))

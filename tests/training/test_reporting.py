@@ -13,6 +13,7 @@ from tests.runs import logged, signal_in, train_here
 from utils.errors import Stopped, UserError
 from utils.output import curves
 from utils.settings.command_line import parse_settings
+from utils.training import trackers
 
 
 def resume_with_a_step_to_redo(flags, out, **options):
@@ -73,11 +74,9 @@ def test_mlflow_gets_one_run_across_a_resume(flags, tmp_path, monkeypatch):
 
 
 def test_a_tracker_that_fails_in_mid_run_is_dropped(flags, tmp_path, monkeypatch, caplog):
-    from accelerate.tracking import TensorBoardTracker
-
-    log = TensorBoardTracker.log
+    log = trackers._TensorBoard.log
     monkeypatch.setattr(
-        TensorBoardTracker, "log", lambda self, values, step: log(self, values, step) or 1 / (2 - step)
+        trackers._TensorBoard, "log", lambda self, values, step: log(self, values, step) or 1 / (2 - step)
     )
     assert train_here(*flags, "--max_steps", 3, "--report_to", "tensorboard")["optimizer_steps"] == 3
     assert caplog.text.count("no longer reporting to tensorboard") == 1

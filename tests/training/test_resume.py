@@ -12,23 +12,22 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.resuming import RECIPE, assert_identical, assert_same_update, checkpoints_in, summary_of
-from tests.runs import logged, signal_in, train_here
+from tests.runs import logged, signal_in, stop_in, train_here
 from tests.tiny import write_data
 from utils.errors import Stopped, UserError
 from utils.machine import memory_plan
 from utils.output import checkpoint_format
-from utils.output.folder import check_folder, claimed
+from utils.output.folder import check_folder, locked
 from utils.settings import Settings
+from utils.settings.command_line import parse_settings
 from utils.training import checkpoints, evaluation, loop, loss_scale, resume_rules, train_state
 
 # Most of these compare bit for bit, which a GPU's kernels do not promise.
 on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 
 
-def stop_in(step, *flags):
-    with signal_in(step), pytest.raises(Stopped) as stopped:
-        train_here(*flags)
-    return stopped.value
+def check(*flags):
+    check_folder(parse_settings(list(map(str, flags))))
 
 
 @pytest.fixture(scope="module")
@@ -218,14 +217,14 @@ def test_every_flag_that_may_change_exists():
 
 def test_overwriting_starts_afresh_and_a_finished_run_is_refused(again, out):
     (out / "checkpoints/mine.txt").touch()
-    check_folder(out, overwrite=False)
+    check(*again)
     summary = train_here(*again, "--seed", 7, "--save_steps", 3, "--overwrite_output_dir")
     assert summary["resumed_after_step"] is None
     assert checkpoints_in(out) == ["finished", "mine.txt", "step-000006", "step-000008"]
     with pytest.raises(UserError, match="already holds a model"):
-        check_folder(out, overwrite=False)
+        check(*again)
     assert "without --overwrite_output_dir" in str(stop_in(3, *again, "--overwrite_output_dir"))
-    check_folder(out, overwrite=False)  # the old model is still there, and does not stand in the way
+    check(*again)  # the old model is still there, and does not stand in the way
 
 
 def flip_a_bit(path):
@@ -262,9 +261,9 @@ def test_with_no_usable_checkpoint_nothing_is_discarded(again, out):
 
 
 def test_two_runs_cannot_write_to_one_folder(again, out):
-    with claimed(out, overwrite=False):
+    with locked(out):
         with pytest.raises(UserError, match="Another run"):
-            check_folder(out, overwrite=True)
+            check(*again, "--overwrite_output_dir")
         with pytest.raises(UserError, match="Another run"):
             train_here(*again, "--overwrite_output_dir")
     assert checkpoints_in(out) == ["step-000004", "step-000005"]

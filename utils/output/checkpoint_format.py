@@ -1,8 +1,6 @@
 """One checkpoint on disk: safetensors and JSON, complete or absent, and the same under every layout."""
 
 import json
-import shutil
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -12,20 +10,13 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from utils.atomic import atomic_folder, checksum
 from utils.errors import UserError
-from utils.output.folder import UNUSABLE, flush_to_disk
+from utils.output.checkpoint_folder import PARTIAL
 
 VERSION = 1
 SHARD_BYTES = 2**28  # the most that saving holds in host memory, besides one tensor
 _MANIFEST, _STATE = "manifest.json", "state.json"
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
 
 
 def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
@@ -42,20 +33,12 @@ def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]
 
 
 def write_checkpoint(path: Path, state: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> None:
-    partial = path.with_suffix(UNUSABLE)
-    try:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
+    with atomic_folder(path, path.with_suffix(PARTIAL)) as partial:
         for number, shard in enumerate(_shards(tensors), start=1):
             save_file(shard, partial / f"tensors-{number:05}.safetensors")
         (partial / _STATE).write_text(json.dumps(state))
-        files = {file.name: _checksum(file) for file in sorted(partial.iterdir())}
+        files = {file.name: checksum(file) for file in sorted(partial.iterdir())}
         (partial / _MANIFEST).write_text(json.dumps({"version": VERSION, "crc32": files}, indent=2))
-        flush_to_disk(*partial.iterdir(), partial)
-        partial.rename(path)
-        flush_to_disk(path.parent)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def find_damage(path: Path) -> str | None:
@@ -67,7 +50,7 @@ def find_damage(path: Path) -> str | None:
                 "Resume with the release that wrote it, or add --overwrite_output_dir to start afresh.",
             )
         for name in sorted({_STATE, *manifest["crc32"], *(file.name for file in _tensor_files(path))}):
-            if _checksum(path / name) != manifest["crc32"][name]:
+            if checksum(path / name) != manifest["crc32"][name]:
                 return f"{name} does not match its checksum"
     except OSError as error:
         return f"{Path(error.filename or path).name} cannot be read ({error.strerror})"

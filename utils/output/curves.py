@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from utils.output.ownership import METRICS, PICTURE
+
 log = logging.getLogger(__name__)
 
-METRICS, PICTURE = "metrics.jsonl", "training_curves.png"
 _TRAIN, _EVALUATION = "#2a6fbb", "#d9730d"
 
 
@@ -71,6 +72,7 @@ def draw_curves(output: Path, target: Path) -> None:
     """Never raises: no picture is worth a model."""
     try:
         rows = [json.loads(line) for line in (output / METRICS).read_text().splitlines()]
+        (target / PICTURE).unlink(missing_ok=True)
         make_figure(rows).savefig(target / PICTURE, dpi=100)
     except Exception as error:
         log.warning("%s was not drawn: %s", PICTURE, error)

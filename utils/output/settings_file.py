@@ -1,21 +1,24 @@
 """Writes settings.yaml, with which a run can be repeated."""
 
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from utils.atomic import replace_file
 from utils.data.sources.resolve import from_any_folder
+from utils.output.inputs import DATA_FLAGS
+from utils.output.ownership import SETTINGS_HEADING
 from utils.settings import Settings
 
-_DATA_FLAGS = ("data_path", "sft_only_data_path", "eval_data_path")
 # These describe one launch and not the run. Repeating a run must not overwrite its result unasked.
 _NOT_WRITTEN = ("local_rank", "overwrite_output_dir", "check", "preview_data")
 
 
 def _portable(name: str, value: Any) -> Any:
-    if name in _DATA_FLAGS:
+    if name in DATA_FLAGS:
         return [from_any_folder(source) for source in value]
     if name == "data_split" and value:
         return ",".join(str(share).removesuffix(".0") for share in value)
@@ -32,7 +35,11 @@ def portable_values(settings: Settings) -> dict[str, Any]:
 
 
 def write_settings(settings: Settings, path: Path) -> None:
-    heading = "# Repeat this run with the flags: --config THIS_FILE --output_dir NEW_FOLDER\n"
+    """A file that already says the same stays, with any comments that the user has added."""
+    values = portable_values(settings)
+    with suppress(OSError, yaml.YAMLError):
+        if yaml.safe_load(path.read_bytes()) == values:
+            return
+    heading = f"{SETTINGS_HEADING}: --config THIS_FILE --output_dir NEW_FOLDER\n"
     heading += "# null: follows from the model, the data or the machine.\n"
-    body = yaml.safe_dump(portable_values(settings), sort_keys=False, allow_unicode=True)
-    path.write_text(heading + body, encoding="utf-8")
+    replace_file(path, (heading + yaml.safe_dump(values, sort_keys=False, allow_unicode=True)).encode())

@@ -1,11 +1,15 @@
-"""--report_to: accelerate's trackers. None is imported unless it is asked for."""
+"""TensorBoard, and for --report_to accelerate's trackers. None is imported unless it is asked for."""
 
 import logging
+import secrets
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from utils.errors import UserError
+from utils.output.folder import OutputFolder, refuse_collisions
 from utils.settings import Settings
+from utils.training.train_state import TrainState
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +40,33 @@ def tracker_names(settings: Settings) -> list[str]:
     return installed if "all" in names else names
 
 
+def _hyperparameters(settings: Settings) -> dict[str, Any]:
+    given = {flag: value for flag, value in vars(settings).items() if value not in (None, ())}
+    return {flag: value if isinstance(value, int | float) else str(value) for flag, value in given.items()}
+
+
+class _TensorBoard:
+    """For both flags. accelerate's own would leave files that cannot be told from those of other runs."""
+
+    def __init__(self, folder: Path, settings: Settings, step: int, output: OutputFolder) -> None:
+        from torch.utils.tensorboard import SummaryWriter, summary
+
+        folder, suffix = output.while_training(folder), f".{secrets.token_hex(4)}"
+        # Steps after the checkpoint are taken again, and their old points would double the curve.
+        self._writer = SummaryWriter(folder, purge_step=step + 1 if step else None, filename_suffix=suffix)
+        output.record(*folder.glob(f"events.*{suffix}"))
+        events: Any = self._writer.file_writer
+        for part in summary.hparams(_hyperparameters(settings), {}) if not step else ():
+            events.add_summary(part)
+
+    def log(self, values: dict[str, float], step: int) -> None:
+        for name, value in values.items():
+            self._writer.add_scalar(name, value, step)
+
+    def finish(self) -> None:
+        self._writer.close()
+
+
 def _start(name: str, settings: Settings, run_id: str | None) -> Any:
     from accelerate import PartialState
     from accelerate.tracking import LOGGER_TYPE_TO_CLASS
@@ -52,30 +83,36 @@ def _start(name: str, settings: Settings, run_id: str | None) -> Any:
         log.warning("WARNING: %s cannot go on with run %s, so a new one starts: %s", name, run_id, error)
         return _start(name, settings, None)
     if not run_id:
-        given = {flag: value for flag, value in vars(settings).items() if value not in (None, ())}
-        tracker.store_init_configuration(
-            {flag: value if isinstance(value, int | float) else str(value) for flag, value in given.items()}
-        )
+        tracker.store_init_configuration(_hyperparameters(settings))
     return tracker
 
 
 class Trackers:
     """One that cannot start stops the run. One that fails later is dropped, and training goes on."""
 
-    def __init__(self, settings: Settings, run_ids: dict[str, str]) -> None:
-        self.run_ids = dict(run_ids)
+    def __init__(self, settings: Settings, state: TrainState, output: OutputFolder) -> None:
+        names, boards = tracker_names(settings), {}
+        if "tensorboard" in names:
+            boards["tensorboard"] = output.path / PROJECT
+            refuse_collisions([path for path in boards.values() if path.is_symlink()])
+        if settings.enable_tensorboard:
+            boards["TensorBoard"] = settings.tensorboard_path
         self._active: dict[str, Any] = {}
-        for name in tracker_names(settings):
+        for name in dict.fromkeys([*names, *boards]):
             try:
-                tracker = self._active[name] = _start(name, settings, run_ids.get(name))
+                self._active[name] = (
+                    _TensorBoard(boards[name], settings, state.step, output)
+                    if name in boards
+                    else _start(name, settings, state.tracker_runs.get(name))
+                )
             except Exception as error:  # each client has its own errors
                 self.close()
+                flag = f"--report_to {name}" if name in names else "--enable_tensorboard"
                 raise UserError(
-                    f"--report_to {name} could not start: {error}",
-                    "Log in or correct its settings, or leave it out of --report_to.",
+                    f"{flag} could not start: {error}", "Log in or correct its settings, or leave it out."
                 ) from error
             if name in _CONTINUATION:
-                self.run_ids[name] = _CONTINUATION[name][0](tracker.tracker)
+                state.tracker_runs[name] = _CONTINUATION[name][0](self._active[name].tracker)
 
     def _each(self, act: Callable[[Any], None]) -> None:
         for name, tracker in list(self._active.items()):

@@ -1,94 +1,69 @@
-"""What a checkpoint takes from a running trainer, and how it is put back.
+"""How far a run has come. Every rank has the same, apart from the clock."""
 
-The data order, the schedule and dropout all follow from the step number, so none of them is stored.
-"""
-
+import math
 import time
-from collections.abc import Iterator
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-
-from lora import gathered
-from utils.training.checkpoints import Checkpoints
-from utils.training.engine import (
-    MOMENTS,
-    count_updates,
-    full_fp32_param,
-    full_optimizer_state,
-    init_optimizer_state,
-    link_optimizer_state,
-    set_optimizer_state,
-)
-from utils.training.reporting import Reporter
-from utils.training.trainer import Trainer
+from utils.model.transforms.trainable import Choices
+from utils.training.evaluation import Evaluation
 
 SECONDS_BETWEEN_CHECKPOINTS = 600
 
 
-def _trained(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+@dataclass(frozen=True)
+class StepRecord:
+    step: int
+    epoch: int
+    loss: float
+    tokens: int
+    seconds: float
+    learning_rate: float
+    grad_norm: float
+    skipped: bool
 
 
-def schedule_next_save(trainer: Trainer) -> None:
-    trainer.stopping.save_at = time.monotonic() + SECONDS_BETWEEN_CHECKPOINTS
+@dataclass
+class TrainState:
+    steps: int  # in the whole run
+    choices: Choices
+    dtype: str
+    overflows_fp16: bool
+    records: list[StepRecord] = field(default_factory=list)
+    evaluations: list[Evaluation] = field(default_factory=list)
+    tracker_runs: dict[str, str] = field(default_factory=dict)  # each tracker's id for this run
+    skipped_steps: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    checkpoint_at: float = math.inf  # on the monotonic clock
 
+    @property
+    def step(self) -> int:
+        """The last one that is finished."""
+        return len(self.records)
 
-def save_train_state(
-    checkpoints: Checkpoints, trainer: Trainer, optimizer: torch.optim.Optimizer, reporter: Reporter
-) -> None:
-    if reporter.steps_done == checkpoints.saved_step:
-        return
-    parameters = _trained(trainer.objective.model)
-    updates = dict(
-        zip(parameters, count_updates(trainer.engine, optimizer, parameters.values()), strict=True)
-    )
-    if reporter.steps_done == reporter.steps:
-        updates = dict.fromkeys(parameters, 0)  # no step is left to use the moments
+    def add_step(self, record: StepRecord) -> None:
+        self.records.append(record)
+        self.tokens += record.tokens
+        self.seconds += record.seconds
+        self.skipped_steps += record.skipped
 
-    def tensors() -> Iterator[tuple[str, Tensor]]:
-        link_optimizer_state(trainer.engine)
-        for name, parameter in parameters.items():
-            yield f"weight/{name}", full_fp32_param(trainer.engine, parameter)
-            for moment in MOMENTS if updates[name] else ():
-                yield f"{moment}/{name}", full_optimizer_state(trainer.engine, optimizer, parameter, moment)
+    def restart_checkpoint_timer(self) -> None:
+        self.checkpoint_at = time.monotonic() + SECONDS_BETWEEN_CHECKPOINTS
 
-    state: dict[str, Any] = {
-        "memory_plan": trainer.plan.to_json(),
-        "loss_scale": trainer.loss_scale.state(),
-        "updates": updates,
-        "history": reporter.state(),
-    }
-    checkpoints.save(reporter.steps_done, state, tensors(), stopping=bool(trainer.stopping.agreed_signal))
-    schedule_next_save(trainer)
+    def checkpoint_timer_expired(self) -> bool:
+        return time.monotonic() >= self.checkpoint_at
 
+    def history(self) -> dict[str, Any]:
+        """As a checkpoint stores it."""
+        return {
+            "steps": [list(vars(record).values()) for record in self.records],
+            "evaluations": [astuple(evaluation) for evaluation in self.evaluations],
+            "tracker_runs": self.tracker_runs,
+        }
 
-@torch.no_grad()
-def restore_weights(checkpoints: Checkpoints, model: nn.Module) -> None:
-    """Before the engine starts, so that it makes its own copies from these."""
-    if checkpoints.resumed:
-        with checkpoints.reading() as read:
-            for name, parameter in _trained(model).items():
-                value = read(f"weight/{name}", parameter)
-                with gathered([parameter], modify=True):
-                    parameter.copy_(value)
-
-
-@torch.no_grad()
-def restore_optimizer(checkpoints: Checkpoints, trainer: Trainer, optimizer: torch.optim.Optimizer) -> None:
-    if not checkpoints.resumed:
-        return
-    state, parameters = checkpoints.resumed.state, _trained(trainer.objective.model)
-    trainer.loss_scale.restore(state["loss_scale"])
-    updates = {name: count for name, count in state["updates"].items() if count}
-    if not updates:
-        return
-    init_optimizer_state(
-        trainer.engine, optimizer, {parameters[name]: count for name, count in updates.items()}
-    )
-    with checkpoints.reading() as read:
-        for name in updates:
-            for moment in MOMENTS:
-                value = read(f"{moment}/{name}", parameters[name])
-                set_optimizer_state(trainer.engine, optimizer, parameters[name], moment, value)
+    def restore(self, history: dict[str, Any]) -> None:
+        for row in history["steps"]:
+            self.add_step(StepRecord(*row))
+        self.evaluations = [Evaluation(*row) for row in history["evaluations"]]
+        self.tracker_runs = dict(history["tracker_runs"])
