@@ -52,3 +52,9 @@ def assert_same_update(output, reference, base, weights_within=1e-3, losses_with
             assert error(got[name] - start[name], want[name] - start[name]) < weights_within, name
     for key in ("loss", "eval_loss"):
         assert logged(output, key) == pytest.approx(logged(reference, key), rel=losses_within)
+
+
+def contents(folder):
+    """Every file's bytes, by its relative name."""
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}

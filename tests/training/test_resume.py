@@ -208,6 +208,11 @@ def test_the_model_and_data_may_move_but_not_change(again, smooth_folder, tmp_pa
     with pytest.raises(UserError, match="the model's weights"):
         train_here(*moved)
     save_file(weights, model / "model.safetensors")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"activation_function": "relu"}))
+    with pytest.raises(UserError, match=r"activation_function in config\.json: gelu -> relu"):
+        train_here(*moved)
+    (model / "config.json").write_text(json.dumps(config | {"transformers_version": "9.0"}, sort_keys=True))
     assert train_here(*moved)["resumed_after_step"] == 5
 
 
