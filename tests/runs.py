@@ -63,7 +63,11 @@ def train_here(*flags, draw=False, strict=False, auto_dtype="fp32"):
 @contextmanager
 def signal_in(step, number=signal.SIGTERM):
     """This process gets a real signal as the first micro-batch of that step begins."""
-    stepped, backward, at = Reporter.stepped, Trainer.backward, [1, 0]
+    start, stepped, backward, at = Reporter.start, Reporter.stepped, Trainer.backward, [1, 0]
+
+    def starting(self):
+        at[:] = self.state.step + 1, 0
+        start(self)
 
     def counting(self, record):
         at[:] = record.step + 1, 0
@@ -75,7 +79,10 @@ def signal_in(step, number=signal.SIGTERM):
             os.kill(os.getpid(), number)
         return backward(self, batch, weight, is_last)
 
-    with patch.object(Reporter, "stepped", counting), patch.object(Trainer, "backward", signalling):
+    with (
+        patch.multiple(Reporter, start=starting, stepped=counting),
+        patch.object(Trainer, "backward", signalling),
+    ):
         yield
 
 

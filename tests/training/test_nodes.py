@@ -11,16 +11,16 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
-from transformers import PreTrainedModel
 
 from tests import reference
 from tests.resuming import RECIPE, assert_identical, assert_same_update, checkpoints_in, summary_of
 from tests.runs import comm, command, free_port, launcher, node_launcher, signal_in, started, train_here
 from tests.tiny import write_data
 from utils.console import end_process
+from utils.data.batching.prefixes import Prefixes
 from utils.errors import Stopped, UserError
 from utils.machine.ranks import Ranks
-from utils.output import merged
+from utils.output import export, merged
 from utils.training import stopping, trainer
 
 STAGES = (0, 2, 3)
@@ -46,21 +46,34 @@ def play_node(home, flags):
             shutil.rmtree(home / "resumed-3")  # a new machine takes the first node's place
         run(f"resumed-{stage}", "--zero_stage", stage, "--save_steps", 3)
     run("plain-2", "--zero_stage", 2, *NO_DROPOUT)
-    save, said["held"] = PreTrainedModel.save_pretrained, []
+    save, write, saved, said["held"] = export.save_merged, merged.write_tensors, [], []
 
-    def saving(model, folder, state_dict, **options):
-        said["held"].append(sum(tensor.numel() for tensor in [*model.parameters(), *state_dict.values()]))
-        save(model, folder, state_dict=state_dict, **options)
+    def writing(tensors, path):
+        held = [*saved[0].model.parameters(), *tensors.values()]
+        said["held"].append(sum(tensor.numel() for tensor in held))
+        write(tensors, path)
 
-    with patch.object(merged, "SHARD_BYTES", 1000), patch.object(PreTrainedModel, "save_pretrained", saving):
+    with (
+        patch.object(export, "save_merged", lambda *given: saved.append(given[0]) or save(*given)),
+        patch.multiple(merged, SHARD_BYTES=1000, write_tensors=writing),
+    ):
         run("plain-3", "--zero_stage", 3, *NO_DROPOUT)
     run("moving", "--zero_stage", 3, *NO_DROPOUT, stop_in=6)
     run("shared", "--output_dir", home.parent / "shared", "--max_steps", 2, "--save_steps", 1)
+    run("replaced", "--max_steps", 2, "--save_steps", 1)
+    run("replaced", "--save_steps", 3, "--overwrite_output_dir", stop_in=3)
+    said["kept"] = checkpoints_in(home / "replaced")
+    run("replaced", "--save_steps", 3)
     run("unlike", "--data_path", write_data(home / "other", train=13 + rank))
 
     # At stage 0 a rank that ran out of memory goes on with more micro-batches than the other.
     groups = trainer.Trainer.groups
-    more_batches = patch.object(trainer.Trainer, "groups", lambda *given: groups(*given) + [[]] * 2 * rank)
+
+    def with_empty_batches(self, examples, *given):
+        first, second = groups(self, examples, *given)
+        return [first, second + [Prefixes.of(examples, [], share=False)] * 2]
+
+    more_batches = patch.object(trainer.Trainer, "groups", with_empty_batches)
     with patch.object(stopping, "SECONDS_BETWEEN_SYNCS", 0), more_batches:
         run("uneven", *NO_DROPOUT, stop_in=3)
         run("uneven", *NO_DROPOUT)
@@ -134,7 +147,7 @@ def test_ranks_with_unequal_numbers_of_micro_batches_still_agree(nodes, one_rank
 def test_zero_3_exports_without_any_process_holding_the_model(nodes, smooth_folder):
     """Counts the elements in the shard being written, and in every parameter that is gathered just then."""
     held = said_on(nodes[0])["held"]
-    assert len(held) == 3 and max(held) < 0.6 * reference.load(smooth_folder).num_parameters()
+    assert len(held) >= 3 and max(held) < 0.6 * reference.load(smooth_folder).num_parameters()
     assert not said_on(nodes[1])["held"]
 
 
@@ -142,6 +155,14 @@ def test_nodes_may_share_the_folder(nodes):
     shared = nodes[0].parent / "shared"
     assert checkpoints_in(shared) == ["finished", "step-000001", "step-000002"]
     assert (shared / "model.safetensors").exists() and not list(shared.glob(".node-*"))
+
+
+def test_each_node_keeps_its_checkpoints_until_an_overwriting_run_has_finished(nodes):
+    for node in nodes:
+        assert said_on(node)["kept"] == ["finished", "step-000001", "step-000002"]
+        assert checkpoints_in(node / "replaced") == ["finished", "step-000006", "step-000008"]
+        assert not (node / "replaced/unfinished-run").exists()
+    assert_identical(nodes[0] / "replaced", nodes[0] / "whole-0")
 
 
 def test_nodes_with_different_data_are_refused(nodes):

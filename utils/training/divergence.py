@@ -34,8 +34,9 @@ def _stays_above(losses: Sequence[float], level: float) -> bool:
 
 def _has_collapsed(losses: Sequence[float], window: int) -> bool:
     """Whether every recent loss is far above every loss of some earlier stretch."""
-    stretches = (losses[start : start + window] for start in range(0, len(losses) - 2 * window + 1, window))
-    best = min(map(max, stretches), default=math.inf)
+    if len(losses) < 2 * window:
+        return False
+    best = float(np.lib.stride_tricks.sliding_window_view(losses[:-window], window).max(axis=1).min())
     return min(losses[-window:]) > best + MARGIN and _stays_above(losses[-window:], best)
 
 
