@@ -19,6 +19,12 @@ QA = {"question": "When?", "answer": "Long ago."}
         ({"text": "A long story", "prompt": "Write"}, "prompt", "Write"),
         ({"text": "Buy now", "tags": ["advert"]}, "tags", "advert"),
         (QA | {"background": PROSE}, "background", PROSE),
+        (QA | {"comment": PROSE}, "comment", PROSE),
+        (QA | {"sentence": "Good night"}, "sentence", "Good night"),
+        ({"text": "Buy now", "score": 5}, "score", "5"),
+        ({"text": "Metal?", "options": ["Oak", "Tin"], "answer": "B"}, "options", "B. Tin"),
+        ({"question": {"stem": "Which one?", "choices": ["Oak", "Tin"]}, "answerKey": "B"}, "stem", "B. Tin"),
+        ({"source": PROSE, "target": "Le moulin a ouvert."}, "target", PROSE),
         (QA | {"背景": "这家工厂是在很久以前开业的"}, "背景", "这家工厂"),
         (QA | {"The Facts": {"found": [PROSE]}, "choices": ["x", "y"], "cot": "hm"}, "the_facts", PROSE),
         (QA | {"solution": "Count the years."}, "answer", "Long ago."),
@@ -59,7 +65,7 @@ def test_a_column_that_first_appears_late_is_noticed(tmp_path, prepare):
 @pytest.mark.parametrize(
     ("row", "unused"),
     [
-        (QA | {"id": 7, "category": "history", "source": PROSE}, "id, category, source"),
+        (QA | {"id": 7, "category": "history", "source": "a book"}, "id, category, source"),
         (QA | {"text": "### When? ### Long ago."}, "text"),
         ({"problem": "When?", "solution": "So it was 1901.", "answer": "1901"}, "answer"),
         ({"prompt": "a", "chosen": "b", "rejected": PROSE, "response": PROSE}, "rejected, response"),

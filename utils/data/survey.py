@@ -124,10 +124,11 @@ def _settle(file: DataFile, samples: list[tuple[str, Row]]) -> None:
             raise UserError(f"{place}: {error}", for_unread_row(row)) from error
         except (Unusable, UserError):  # counted or explained when the row is used
             continue
-        for name, value in left_out(row, own).items():
+        fields = left_out(row, own)
+        for name, value in fields.items():
             file.unused[name] = None
             filled[name] += value not in _EMPTY
-            if own.layout and not own.settled and is_lost_content(name, value, record, own.layout):
+            if own.layout and not own.settled and is_lost_content(name, fields, record, own.layout):
                 lost[name] += 1
                 examples.setdefault(name, (place, row, own.layout))
     file.unused |= dict.fromkeys(name for name in file.columns if name not in read)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.data.made_up import scored, texts, write_jsonl
+from tests.data.made_up import reported, scored, texts, write_jsonl
 
 LETTERED = "A. Oak\nB. Tin"
 
@@ -10,6 +10,7 @@ LETTERED = "A. Oak\nB. Tin"
     [
         ({"options": {"A": "Oak", "B": "Tin"}, "answer": "Tin", "answer_idx": "B"}, LETTERED, "Tin"),
         ({"choices": ["Oak", "Tin"], "answer": 1, "subject": "chemistry"}, LETTERED, "B"),
+        ({"choices": ["Oak", "Tin"], "answer": "1.0"}, LETTERED, "B"),
         ({"choices": ["Oak", "Tin"], "answer": 2}, LETTERED, "B"),
         ({"choices": ["Oak", "Tin"], "label": "0"}, LETTERED, "A"),
         ({"choices": {"text": ["Oak", "Tin"], "label": ["A", "B"]}, "answerKey": "B"}, LETTERED, "B"),
@@ -40,6 +41,13 @@ def test_options_follow_the_question(fields, listed, reply, tmp_path, prepare, t
 def test_options_that_the_question_lists_are_not_repeated(tmp_path, prepare, tokenizer):
     row = {"question": "Metal? (A) Oak (B) Tin", "options": ["Oak", "Tin"], "answer": "B"}
     assert texts(prepare(write_jsonl(tmp_path / "a.jsonl", [row])).train, tokenizer)[0].count("Oak") == 1
+
+
+def test_a_stray_answer_among_positions_is_skipped(tmp_path, prepare, tokenizer):
+    rows = [{"question": "q", "choices": ["x", "y"], "answer": answer} for answer in ["n/a", 7] + [0] * 30]
+    data = prepare(write_jsonl(tmp_path / "a.jsonl", rows))
+    assert set(texts(data.train, tokenizer)) == {"\n\nHuman: q\n\nA. x\nB. y\n\nAssistant: A</s>"}
+    assert "2 skipped: answer names no option" in reported(data)
 
 
 @pytest.mark.parametrize(("last", "letters"), [(0, "BA"), (3, "AC")])

@@ -124,6 +124,7 @@ MALFORMED = {
     "list.jsonl": (GOOD + '{"text": ["a"]}', r"row 2 .*text holds a list"),
     "emoji.jsonl": (GOOD + '{"text": "a \\ud83d"}', r"row 2 .*half of a character"),
     "role.jsonl": ('{"messages": [{"role": "narrator", "content": "a"}]}', r"row 1 .*role 'narrator'"),
+    "bare.jsonl": ('[{"role": "narrator", "content": "a"}]', r"row 1 .*role 'narrator'"),
     "image.jsonl": ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', r"row 1 .*'image'"),
     "commas.csv": ("question,answer\na,b\nc,d,e\n", r"row 2 \(line 3\): the row has 3 cells"),
     "quote.csv": ('question,answer\na,"b\nc,d\n', r"row 1 \(line 2\): a quotation mark"),

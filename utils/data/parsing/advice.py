@@ -23,7 +23,11 @@ _BREAK = r"\n\n"
 def for_unread_row(row: Row) -> str:
     """For a row of no known shape: the field that sounds most like a reply, or else the last, answers."""
     leaves = {column: found for column, value in row.items() if (found := _main_leaf(column, value))}
-    leaves = {column: leaf for column, leaf in leaves.items() if not names.is_metadata(column)} or leaves
+    leaves = {
+        column: leaf
+        for column, leaf in leaves.items()
+        if not names.is_metadata(column) or is_prose(str(row[column]))
+    } or leaves
     if not leaves:
         return ""
     if len(leaves) == 1:  # its own fields are all that there is to choose from, as in a translation
@@ -35,7 +39,7 @@ def for_unread_row(row: Row) -> str:
     options = find_options(leaves)
     columns = [column for column in leaves if not options or column not in options.columns] or list(leaves)
     likely = (column for column in columns if not _REPLY_WORDS.isdisjoint(names.name_words(column)))
-    reply = names.first_of(names.REPLIES, columns) or next(likely, columns[-1])
+    reply = names.first_of(names.REPLIES + names.CHOICES, columns) or next(likely, columns[-1])
     others = [column for column in columns if column != reply]
     asking = [
         c for c in others if column_name(c) in names.PROMPTS + names.INPUTS or is_prose(str(row.get(c)))
@@ -45,6 +49,9 @@ def for_unread_row(row: Row) -> str:
     readings = {}
     if asking:
         parts = [leaves[column] for column in asking] + ([_lettered(options)] if options else [])
+        for column in asking:
+            if isinstance(held := row.get(column), dict) and (name := names.first_of(names.OPTIONS, held)):
+                parts.append(f"{_variable(column)}.{name} | lettered")
         readings[f"To answer {' + '.join(asking)} with {reply}"] = (
             f"{_flag('prompt', parts, asking[0])} {answer}"
         )
@@ -61,7 +68,7 @@ def for_lost_content(row: Row, layout: Layout, lost: Sequence[str]) -> str:
     readings = {}
     if not layout.prompt:
         text = str(layout.reply)
-        for name in lost[:3]:
+        for name in sorted(lost, key=lambda name: name not in _REPLY_WORDS)[:3]:
             for asked, answer in ((text, name), (name, text)):
                 flags = _field_flag("prompt", asked, row), _field_flag("response", answer, row)
                 readings[f"To answer {asked} with {answer}"] = " ".join(flags)

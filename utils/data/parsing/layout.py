@@ -12,7 +12,7 @@ from utils.data.parsing.messages import (
     text_of,
 )
 from utils.data.parsing.names import INPUTS
-from utils.data.parsing.options import Options, letter, lettered
+from utils.data.parsing.options import Options, letter, lettered, position
 from utils.data.parsing.row_template import RowTemplate
 from utils.data.parsing.tools import read_tools
 from utils.data.reading.json_rows import decoded
@@ -105,9 +105,10 @@ class Layout:
             and self.options
             and self.options.value(row)
         ):
-            if not reply.strip().isdecimal():
+            at = position(reply)
+            if at is None or not 0 <= at - self.first_index < self.options.count(row):
                 raise Unusable(f"{self.reply} names no option")
-            return letter(int(reply) - self.first_index)
+            return letter(at - self.first_index)
         return reply
 
     def _prompt(self, row: Row) -> tuple[str | list[Message], bool]:
@@ -139,7 +140,8 @@ class Layout:
             repeated = formatted or any(text.strip() in said for said in (prompt, *more))
             if text.strip() and (not repeated or (column in always and not more)):
                 more.append(text)
-        if self.options and isinstance(self.prompt, str) and (listed := lettered(self.options.value(row))):
+        if self.options and isinstance(self.prompt, str) and (prompt.strip() or more):
+            listed = lettered(self.options.value(row))
             said, lines = "\n".join([prompt, *more]), listed.splitlines()
             if not all(_lists(said, line) for line in lines):
                 more.append(listed)

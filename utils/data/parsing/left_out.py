@@ -10,20 +10,15 @@ from utils.data.parsing.messages import unread_fields
 from utils.data.parsing.shapes import Shape
 from utils.data.reading.records import Conversation, Record, Row, Text, column_name
 
+_MORE_CONTENT = "history explanation hint code schema table sentence premise hypothesis claim content body"
 _CONTENT_NAMES = {
     *(*names.CONVERSATIONS, *names.PROMPTS, *names.REPLIES, *names.INPUTS, *names.PASSAGES),
-    *(
-        *names.OPTIONS,
-        *names.SYSTEMS,
-        *names.MEDIA,
-        "history",
-        "explanation",
-        "hint",
-        "code",
-        "schema",
-        "table",
-    ),
+    *(*names.OPTIONS, *names.SYSTEMS, *_MORE_CONTENT.split()),
 }
+# Usually metadata, but in some sets the very text to translate, judge or answer.
+_CONTENT_IF_PROSE = ("source", "src", "original", "comment", "comments", "note", "notes", "title")
+_ANSWERS_IF_ALONE = ("score", "level")  # as the only field beside a text
+_TAGS = ("category", "topic", "type", "tags", "name")  # beside a prompt and its reply
 _WORDS_OF_PROSE = 4
 # Scripts that put no spaces between words: Thai, and those of Chinese and Japanese.
 _UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]")
@@ -42,14 +37,22 @@ def left_out(row: Row, shape: Shape) -> dict[str, Any]:
     return fields
 
 
-def is_lost_content(name: str, value: Any, record: Record, layout: Layout) -> bool:
-    """Whether one value that was left out looks like something that the row's author meant to train on."""
-    plain, texts = column_name(name.rpartition(".")[2]), [t.strip() for t in texts_in(value) if t.strip()]
-    if names.is_metadata(plain) or not (texts or plain in names.MEDIA):
-        return False
+def is_lost_content(name: str, fields: dict[str, Any], record: Record, layout: Layout) -> bool:
+    """Whether one of the fields that are left out looks like something that was meant for training."""
+    plain, value = column_name(name.rpartition(".")[2]), fields[name]
     if plain in names.MEDIA:
         return bool(value)
-    if isinstance(record, Text) and not record.prompt:
+    texts = [text.strip() for text in texts_in(value) if text.strip()]
+    is_text = isinstance(record, Text) and not record.prompt
+    if plain in _CONTENT_IF_PROSE:
+        is_metadata = not any(map(is_prose, texts)) or (is_text and plain == "title")
+    elif is_text:
+        is_metadata = names.is_metadata(plain) and not (plain in _ANSWERS_IF_ALONE and len(fields) == 1)
+    else:
+        is_metadata = names.is_metadata(plain) or plain.rpartition("_")[2] in _TAGS
+    if is_metadata or not texts:
+        return False
+    if isinstance(record, Text) and is_text:
         return _belongs_with_text(plain, value, record.reply, layout)
     said = _said(record)
     is_copy = any(all(part in text for part in said[-2:]) or _holds_question(text, said) for text in texts)

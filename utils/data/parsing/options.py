@@ -14,6 +14,7 @@ from utils.data.reading.records import Row, optional_text
 from utils.errors import UserError
 
 _OWN_COLUMN = re.compile(r"(?:(?:option|choice|answer|ending|op)_?([a-j]|\d)|([a-j]))")
+_MOST_OTHERS = 100  # answers that are no positions, after which the rest need not be read
 _QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
 # As pandas writes a list or an array into a cell.
 _PYTHON_LIST = re.compile(rf"\[\s*(?:{_QUOTED}[\s,]*)+\]")
@@ -30,6 +31,10 @@ class Options:
         if not self.labels:
             return _stored(row.get(self.columns[0]))
         return {label: row.get(column) for label, column in zip(self.labels, self.columns, strict=True)}
+
+    def count(self, row: Row) -> int:
+        stored = self.value(row)
+        return len(_labelled(stored)) if isinstance(stored, dict | list) else 0
 
 
 def find_options(columns: Collection[str]) -> Options | None:
@@ -69,23 +74,29 @@ def letter(index: int) -> str:
     return (letter(rounds - 1) if rounds else "") + ascii_uppercase[place]
 
 
+def position(answer: str) -> int | None:
+    """pandas writes 1 as 1.0 in a column with gaps."""
+    found = re.fullmatch(r"\s*([0-9]{1,3})(\.0+)?\s*", answer)
+    return int(found[1]) if found else None
+
+
 def first_index(rows: Iterable[Row], options: Options, answer: str) -> int | None:
-    """The number of the first option, if a file's answers are positions among lettered options."""
-    low, past_the_end, are_values, are_text = None, False, True, True
+    """The number of the first option, if nearly all of a file's answers are positions of lettered options."""
+    positions, others, has_zero, past_the_end, are_values = 0, 0, False, False, True
     for row in rows:
         given, stored = optional_text(row.get(answer), answer).strip(), options.value(row)
-        if not given or not stored or given == "-1":
+        if given in ("", "-1") or not stored:
             continue
-        pairs = _labelled(stored) if isinstance(stored, dict | list) else []
-        if not (given.isdecimal() and len(given) < 4 and pairs and pairs[0][0] == "A") or int(given) > len(
-            pairs
-        ):
-            return None
-        low = int(given) if low is None else min(low, int(given))
-        past_the_end |= int(given) == len(pairs)
-        are_values &= any(given == str(text).strip() for _, text in pairs)
-        are_text &= isinstance(row[answer], str) or not isinstance(pairs[0][1], str)
-    if low is None or (are_values and are_text) or (low == 0 and past_the_end):
+        pairs, at = _labelled(stored) if isinstance(stored, dict | list) else [], position(given)
+        if at is None or not pairs or pairs[0][0] != "A" or at > len(pairs):
+            others += 1
+            if others > _MOST_OTHERS + positions:
+                break
+            continue
+        positions += 1
+        has_zero, past_the_end = has_zero or at == 0, past_the_end or at == len(pairs)
+        are_values &= any(row[answer] == text for _, text in pairs)
+    if positions <= 9 * others or are_values or (has_zero and past_the_end):
         return None
     return int(past_the_end)
 

@@ -143,9 +143,12 @@ def find_column(name: str, columns: Collection[str]) -> str | None:
 def is_message(value: Any) -> bool:
     """As opposed to a row, which may have a role too, or be one turn of a conversation that it names."""
     fields = with_column_names(value) if isinstance(value, dict) else {}
-    has_role = str(fields.get("role") or fields.get("from")).strip().casefold() in ROLES
+    speaker = fields.get("role") or fields.get("from")
+    if speaker and fields.keys() <= {"role", "from", "content", "value", "parts"}:
+        return True
     is_turn_of = any(name.startswith(("conv", "session", "thread", "dialog", "chat")) for name in fields)
-    return has_role and not is_turn_of and any(name in fields for name in ("content", "value", "parts"))
+    has_content = not fields.keys().isdisjoint(("content", "value", "parts"))
+    return str(speaker).strip().casefold() in ROLES and has_content and not is_turn_of
 
 
 def refuse_repeats(names: list[str]) -> None:

@@ -69,7 +69,7 @@ def glob_splits(folder: Path, pattern: str, search: Search) -> Splits:
         files = _candidates(files)
         data = _data_among(files)
     else:
-        data = [file for file in files if format_of(file) in SUFFIXES]
+        data = [file for file in files if format_of(file) in SUFFIXES and file.name.lower() not in NOT_DATA]
     if not data:
         raise UserError(
             f"No data file matches {folder / pattern}.", f"Relative paths start from {Path.cwd()}."
@@ -109,9 +109,9 @@ def _described_by_card(folder: Path, search: Search) -> Splits:
     for entry in _as_list(listed):
         split, patterns = (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
         for pattern in _as_list(patterns):
-            splits[split] += [
-                root / file for file in _sorted_out(list_files(root, pattern, search.outputs), SUFFIXES)
-            ]
+            formats = set(SUFFIXES) - (set() if pattern.endswith(".md") else {".md"})
+            found = list_files(root, pattern, search.outputs)
+            splits[split] += [root / file for file in found if format_of(file) in formats]
     return dict(splits)
 
 
@@ -131,17 +131,14 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _sorted_out(files: list[Path], formats: tuple[str, ...]) -> list[Path]:
-    return [
-        file for file in files if format_of(file) in formats and str(file).lower() not in _ABOUT_THE_FOLDER
-    ]
-
-
 def _candidates(files: list[Path]) -> list[Path]:
     return [
         file
-        for file in _sorted_out(files, SUFFIXES + UNREADABLE)
-        if file.name.lower() not in NOT_DATA and not any(part.startswith("__") for part in file.parts)
+        for file in files
+        if format_of(file) in SUFFIXES + UNREADABLE
+        and file.name.lower() not in NOT_DATA
+        and str(file).lower() not in _ABOUT_THE_FOLDER
+        and not any(part.startswith("__") for part in file.parts)
     ]
 
 
