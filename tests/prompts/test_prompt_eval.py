@@ -135,13 +135,16 @@ def test_the_form_is_that_of_the_training_data_whatever_the_template(
     assert before.form == ("\n\nHuman: {prompt}\n\nAssistant:" if asked == "chat" else asked)
 
 
-@pytest.mark.parametrize("given", [["--add_eot_token"], ["--no-only_optimize_lora"], ["--load_in_4bit"]])
+@pytest.mark.parametrize(
+    "given",
+    [["--add_eot_token"], ["--chat_template", "chatml"], ["--no-only_optimize_lora"], ["--load_in_4bit"]],
+)
 def test_an_adapter_alone_answers_as_its_merged_model(given, flags, base, tmp_path):
     if "--load_in_4bit" in given:
         pytest.importorskip("bitsandbytes")
     run, out = [*flags, *LORA, "--model_name_or_path", base, *given], tmp_path / "out"
     train_here(*run)
-    if "--add_eot_token" in given:
+    if given[0] in ("--add_eot_token", "--chat_template"):
         train_here(*run, "--save_adapter_only", "--output_dir", tmp_path / "alone")
         alone, merged = compare(PROMPTS, options_for(tmp_path / "alone", out))
     else:

@@ -117,6 +117,15 @@ def test_a_template_that_moves_the_system_message_splits_only_conversations_with
     assert found == [("[a]", "b</s>d</s>"), ("[Sa]", "b</s>"), ("[a]b</s>[Sc]", "d</s>")]
 
 
+def test_reasoning_stays_a_field_where_the_template_takes_that_only_with_a_call(tmp_path, prepare, tokenizer):
+    call = "{% for c in m.tool_calls %}({{ m.reasoning }}){{ c.function | tojson }}{% endfor %}"
+    tokenizer.chat_template = template(call + "{{ m.content }}<|im_end|>")
+    messages = conversation(["t"])
+    messages[1] |= {"content": "", "tool_calls": [{"name": "f"}]}
+    data = prepare(write_jsonl(tmp_path / "a.jsonl", [messages]))
+    assert context_and_reply(data.train[0], tokenizer)[1] == '(t){"name": "f", "arguments": {}}<|im_end|>'
+
+
 def test_the_short_way_to_run_a_template_writes_what_transformers_writes(tokenizer, monkeypatch):
     tokenizer.chat_template = (
         "{{ bos_token }}{{ tools }}{{ documents }}{% set x = 1 %}{% for m in messages %}\n"

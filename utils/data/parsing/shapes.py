@@ -52,7 +52,7 @@ def recognise(columns: Columns, settings: Settings) -> Shape | None:
 
 
 def question_layout(columns: Columns) -> Layout | None:
-    """For rows that need have no reply."""
+    """For rows that may have no reply."""
     usual = _usual_layout(columns)
     if usual and (usual.turns or usual.prompt):
         layout = usual

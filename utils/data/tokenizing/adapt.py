@@ -58,7 +58,7 @@ class Adapter:
         """In a field or between <think> tags, whichever the template writes."""
         style, (reasoning, answer) = self._template.reasoning_style, reasoning_of(message)
         is_inline = "reasoning_content" not in message
-        if style == "inline":
+        if style == "inline" and not ("tool_calls" in message and self._template.takes_reasoning_with_calls):
             return (
                 message
                 if is_inline

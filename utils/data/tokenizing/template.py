@@ -192,6 +192,12 @@ class Template:
         return "inline" if "TrialThought" in inline else "dropped"
 
     @cached_property
+    def takes_reasoning_with_calls(self) -> bool:
+        """Gemma 4's writes the field only there."""
+        call = _CALL | dict.fromkeys(REASONING_FIELDS, "TrialThought")
+        return self.takes_calls and self._after("TrialThought", [_ASK, call]) is not None
+
+    @cached_property
     def opens_reasoning(self) -> bool:
         return (self._after("TrialQuestion", [_ASK], prompt=True) or "").rstrip().endswith("<think>")
 
