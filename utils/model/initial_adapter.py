@@ -16,10 +16,10 @@ from utils.model.checkpoint_adapter import read_weights, trained_token_ids
 from utils.model.tensor_names import published_class
 from utils.settings import Settings
 from utils.settings.adapter_config import (
-    checkpoint_flags,
     find_adapter_tokenizer,
     is_checkpoint,
     read_adapter_config,
+    started_from,
 )
 
 PEFT_PREFIX = "base_model.model."
@@ -90,22 +90,11 @@ def read_adapter(folder: Path, model: Any = None) -> InitialAdapter:
     return InitialAdapter(folder, tensors, token_rows)
 
 
-def _started_from(checkpoint: Path) -> Path | None:
-    """The --init_adapter of a checkpoint's run. What came with it and stayed frozen is only there."""
-    named = checkpoint_flags(checkpoint).get("init_adapter")
-    if named and (not Path(named).is_dir() or Path(named).samefile(checkpoint)):
-        raise UserError(
-            f"The run of {checkpoint} began with --init_adapter {named}, which is no longer there.",
-            "Put it back, since a checkpoint holds only what was training.",
-        )
-    return Path(named) if named else None
-
-
 def read_initial(folder: Path, model: Any, settings: Settings) -> InitialAdapter:
     """A PEFT adapter or a checkpoint."""
     if not is_checkpoint(folder):
         return read_adapter(folder, model)
-    weights, start = read_weights(folder), _started_from(folder)
+    weights, start = read_weights(folder), started_from(folder)
     earlier = read_initial(start, model, settings) if start else InitialAdapter(folder, {}, {})
     flat_rows = {name: weights.pop(name) for name in list(weights) if name.endswith(_CHECKPOINT_ROWS)}
     token_rows = {}
@@ -127,7 +116,7 @@ def read_initial(folder: Path, model: Any, settings: Settings) -> InitialAdapter
 def vocabulary_size(folder: Path, model: Any) -> int:
     """How many rows the embeddings need for the tokens that came with an adapter."""
     if is_checkpoint(folder):  # its own new tokens follow from the flags
-        start = _started_from(folder)
+        start = started_from(folder)
         return vocabulary_size(start, model) if start else 0
     adapter, embeddings = read_adapter(folder, model), model.get_input_embeddings()
     name = next(name for name, module in model.named_modules() if module is embeddings)

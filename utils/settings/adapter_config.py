@@ -39,6 +39,9 @@ def is_checkpoint(folder: Path) -> bool:
 
 def find_adapter_tokenizer(adapter: Path) -> Path | None:
     """The folder of the tokenizer that an adapter was trained with: its own, or the merged model's."""
+    if is_checkpoint(adapter):
+        start = started_from(adapter)
+        return start and find_adapter_tokenizer(start)
     folders = [adapter, adapter.absolute().parent] if adapter.absolute().name == "adapter" else [adapter]
     return next((folder for folder in folders if (folder / "tokenizer_config.json").is_file()), None)
 
@@ -56,6 +59,17 @@ def checkpoint_flags(folder: Path) -> dict[str, Any]:
     if not (isinstance(state, dict) and isinstance(state.get("run"), dict)):
         raise UserError(f"{folder} is neither an adapter nor a checkpoint of this program.")
     return {name.removeprefix("--"): value for name, value in state["run"].items()}
+
+
+def started_from(checkpoint: Path) -> Path | None:
+    """The --init_adapter of a checkpoint's run. What came with it and stayed frozen is only there."""
+    named = checkpoint_flags(checkpoint).get("init_adapter")
+    if named and (not Path(named).is_dir() or Path(named).samefile(checkpoint)):
+        raise UserError(
+            f"The run of {checkpoint} began with --init_adapter {named}, which is no longer there.",
+            "Put it back, since a checkpoint holds only what was training.",
+        )
+    return Path(named) if named else None
 
 
 def _checkpoint_config(folder: Path) -> dict[str, Any]:
