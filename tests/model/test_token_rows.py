@@ -72,7 +72,7 @@ def test_an_untrained_end_token_trains_by_default_and_the_adapter_holds_only_its
         assert reference.mean_loss(trained, rows).item() == pytest.approx(loss, rel=1e-5)
 
 
-@pytest.mark.parametrize("start", ["adapter"])
+@pytest.mark.parametrize("start", ["adapter", "checkpoints/step-000002"])
 def test_training_goes_on_from_the_rows_of_new_and_untrained_tokens(start, flags, tmp_path):
     base = write_model(tmp_path / "base", "llama")
     model, tokenizer = reference.load(base), AutoTokenizer.from_pretrained(base)

@@ -22,7 +22,7 @@ from tests.output.exporting import (
     write_family,
     write_vocab_and_merges,
 )
-from tests.tiny import VOCABULARY, error, write_model
+from tests.tiny import VOCABULARY, WORDS, error, write_model
 from utils.model import side_files
 from utils.output.export import export
 
@@ -242,3 +242,19 @@ def test_an_adapter_has_no_tokenizer_that_it_does_not_need_unless_it_is_saved_al
     assert names_in(tmp_path / "out/adapter") == files
     save(base, tmp_path / "alone", **LORA, save_adapter_only=True)
     assert names_in(tmp_path / "alone/adapter") == files | {"tokenizer.json", "tokenizer_config.json"}
+
+
+def test_a_tokenizer_that_is_only_a_sentencepiece_model_takes_a_new_token(tmp_path):
+    sentencepiece = pytest.importorskip("sentencepiece")
+    base, out = write_model(tmp_path / "base", "llama"), tmp_path / "out"
+    (base / "tokenizer.json").unlink()
+    (base / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    with (base / "tokenizer.model").open("wb") as file:
+        options = {"vocab_size": VOCABULARY, "model_type": "bpe", "minloglevel": 2}
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(WORDS), model_writer=file, **options)
+    save(base, out, **LORA, **NEW_END)
+    assert (out / "tokenizer.model").read_bytes() == (base / "tokenizer.model").read_bytes()
+    assert read_json(out / "added_tokens.json") == {"<|end|>": VOCABULARY}
+    words = AutoTokenizer.from_pretrained(base).encode("w1 w22")
+    for tokenizer in map(AutoTokenizer.from_pretrained, (out, out / "adapter")):
+        assert tokenizer.encode("w1 w22<|end|>") == [*words, tokenizer.eos_token_id] == [*words, VOCABULARY]

@@ -1,6 +1,7 @@
 """What it means when the libraries fail to fetch or read a model."""
 
 import errno
+import importlib.util
 import json
 import pickle
 import re
@@ -42,6 +43,12 @@ def _explain(name: str, error: Exception) -> UserError | None:
         return UserError(
             f"{name!r} is a {unknown[1]!r} model, which this version of transformers does not know.",
             "Upgrade transformers, or choose another model.",
+        )
+    if "`tiktoken` is required" in text and not importlib.util.find_spec("sentencepiece"):
+        # transformers tries a tokenizer.model as a tiktoken file only after SentencePiece has failed.
+        return UserError(
+            f"The tokenizer of {name!r} has no tokenizer.json, and nothing installed reads its file.",
+            "Run `pip install sentencepiece`, or `pip install tiktoken` if it is a tiktoken file.",
         )
     if "ignore_mismatched_sizes" in text:
         return UserError(
