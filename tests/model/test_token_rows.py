@@ -13,8 +13,7 @@ from transformers import AutoTokenizer
 from tests import reference
 from tests.runs import train_here
 from tests.tiny import VOCABULARY, error, make_model, write_model
-from tests.transformed import transform
-from utils.data.batching.packing import collate
+from tests.transformed import collate, transform
 from utils.data.examples import Examples
 from utils.model.objective import Objective
 from utils.model.transforms.token_rows import untrained_token_ids
