@@ -214,6 +214,7 @@ def _train(run: Run, setup: Setup) -> tuple[TransformedModel, dict[str, Any]]:
         "memory_plan": trainer.plan.to_json(),
     }
     objective.set_packed(False)
+    engine.empty_partition_cache()  # ZeRO-3 keeps what the last evaluation gathered
     stop_engine(engine, optimizer)
     transformed.release()
     return transformed, figures

@@ -127,6 +127,18 @@ def test_a_file_put_in_the_place_of_a_runs_own_is_the_users(name, flags, finishe
         check(*flags, OVERWRITE)
 
 
+def test_a_copied_licence_is_the_runs_own_until_it_is_edited(flags, opt_folder, out):
+    (shutil.copytree(opt_folder, Path("base")) / "LICENSE").write_text("terms")
+    flags += ["--model_name_or_path", "base", OVERWRITE]
+    train_here(*flags)
+    check(*flags)
+    (out / "LICENSE").write_text("terms, and mine")
+    with pytest.raises(UserError, match="LICENSE"):
+        check(*flags)
+    train_here(*flags, "--save_adapter_only")
+    assert (out / "LICENSE").read_text() == "terms, and mine"
+
+
 @pytest.mark.parametrize("name", ["metrics.jsonl", "settings.yaml", "summary.json", "checkpoints", "adapter"])
 def test_a_link_is_not_written_through(name, flags, finished, out):
     (out / name).rename("elsewhere")

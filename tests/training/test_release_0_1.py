@@ -61,7 +61,7 @@ def test_other_evaluation_data_is_only_logged_and_only_for_that_release(caplog):
     drop_a_row("data/test.jsonl")
     with caplog.at_level("INFO"):
         stop_in(3, *flags_of("eot"))
-    assert re.search("Evaluations from here on.*3 examples.* -> 2 examples", caplog.text)
+    assert re.search("(?s)Evaluations from here on.*3 examples.* -> 2 examples", caplog.text)
     drop_a_row("data/test.jsonl")
     with pytest.raises(UserError, match="evaluation data: 2 examples"):
         train_here(*flags_of("eot"))

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from utils.atomic import atomic_folder, checksum
 from utils.errors import UserError
 from utils.output.checkpoint_folder import PARTIAL
+from utils.output.writing import write_tensors
 
 VERSION = 1
 SHARD_BYTES = 2**28  # the most that saving holds in host memory, besides one tensor
@@ -35,7 +35,7 @@ def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]
 def write_checkpoint(path: Path, state: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> None:
     with atomic_folder(path, path.with_suffix(PARTIAL)) as partial:
         for number, shard in enumerate(_shards(tensors), start=1):
-            save_file(shard, partial / f"tensors-{number:05}.safetensors")
+            write_tensors(shard, partial / f"tensors-{number:05}.safetensors")
         (partial / _STATE).write_text(json.dumps(state))
         files = {file.name: checksum(file) for file in sorted(partial.iterdir())}
         (partial / _MANIFEST).write_text(json.dumps({"version": VERSION, "crc32": files}, indent=2))

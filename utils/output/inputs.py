@@ -42,7 +42,7 @@ def _inputs(settings: Settings, config: Path | None) -> Iterator[tuple[str, Path
     for flag in DATA_FLAGS:
         for source in getattr(settings, flag):
             # NAME[:CONFIG[:SPLIT]], unless the colons are part of a path.
-            paths = [Path(source.rsplit(":", cuts)[0]).expanduser() for cuts in range(3)]
+            paths = [Path(os.path.expanduser(source.rsplit(":", n)[0])) for n in range(3)]  # noqa: PTH111
             yield f"--{flag}", next(filter(os.path.exists, paths), paths[-1])
     files = {
         "--init_adapter": settings.init_adapter,

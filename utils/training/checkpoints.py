@@ -121,7 +121,7 @@ class Checkpoints:
         changes = rules.differences(resumed.state["run"], now)
         # That release evaluated on held-out rows that also occur in training.
         if rules.is_from_release_0_1(resumed.state) and changes.keys() == {rules.EVALUATION_DATA}:
-            log.info("Evaluations from here on use other examples:%s", changes.pop(rules.EVALUATION_DATA)[1:])
+            log.info("Evaluations from here on use other examples.\n%s", changes.pop(rules.EVALUATION_DATA))
         if not changes:
             return
         ending, cure = "stopped at", f"Undo that to resume, choose another --output_dir, {_AFRESH}"
