@@ -29,7 +29,7 @@ class Contender:
     tuned: bool = False
 
 
-def _products(options: BenchmarkOptions, device: str) -> Iterator[Contender]:
+def _our_runs(kind: str, root: Path, options: BenchmarkOptions, device: str) -> Iterator[Contender]:
     launcher, environment = [], {}
     if options.ranks > 1:
         launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={options.ranks}"]
@@ -38,8 +38,8 @@ def _products(options: BenchmarkOptions, device: str) -> Iterator[Contender]:
             environment["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // options.ranks))
     flags = [*options.shared_flags(options.ranks), f"--zero_stage={options.zero_stage}"]
     for extra in options.product_flags:
-        arguments = [*launcher, str(ROOT / "main.py"), *flags, *shlex.split(extra)]
-        yield Contender("product", f"product {extra}".strip(), arguments, environment)
+        arguments = [*launcher, str(root / "main.py"), *flags, *shlex.split(extra)]
+        yield Contender(kind, f"{kind} {extra}".strip(), arguments, environment)
 
 
 def _peers(kind: str, options: BenchmarkOptions, device: str) -> Iterator[Contender]:
@@ -63,8 +63,12 @@ def _peers(kind: str, options: BenchmarkOptions, device: str) -> Iterator[Conten
 
 
 def list_contenders(options: BenchmarkOptions, device: str) -> Iterator[Contender]:
+    checkouts = {"product": ROOT, "baseline": options.baseline}
     for kind in options.contenders:
-        yield from _products(options, device) if kind == "product" else _peers(kind, options, device)
+        if kind not in checkouts:
+            yield from _peers(kind, options, device)
+        elif root := checkouts[kind]:
+            yield from _our_runs(kind, root, options, device)
 
 
 def execute(contender: Contender, output: Path, log: Path, seconds: float) -> str | None:

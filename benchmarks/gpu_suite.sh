@@ -1,19 +1,22 @@
 #!/usr/bin/env bash
-# Everything that needs a GPU, offline and within nine minutes:
+# Everything that needs a GPU, offline and within twenty minutes:
 #
-#   bash benchmarks/gpu_suite.sh [tests] [fp16] [bf16] [small_card] [benchmark]
+#   bash benchmarks/gpu_suite.sh [tests] [fp16] [bf16] [small_card] [benchmark] [shared] [unshared] [small_steps]
 #
 #   tests       the CUDA tests
 #   fp16, bf16  run_1.3b.sh on OPT-1.3b's shape, for an epoch of rm-static's size
 #   small_card  three steps of the same under --memory_limit_gb 7
 #   benchmark   benchmarks.compare on that shape
+#   shared      the same on Qwen3-1.7B's shape, rank 16, with a long system prompt
+#   unshared    that shape on chat data that shares nothing
+#   small_steps that shape and data at 16 examples a step
 #
 # With no stage named, all run. A stage that fails or overruns does not stop the next.
 #
 #   PYTHON           the interpreter
 #   RESULTS          gets each stage's log and figures as it ends (benchmark_results/gpu)
 #   WORK             keeps the generated model and data (benchmark_results/work)
-#   SUITE_SECONDS    the time for all stages, shared in proportion to their weights (530)
+#   SUITE_SECONDS    the time for all stages, shared in proportion to their weights (1170)
 #   SHAPE            tiny, 125m or 1.3b (1.3b)
 #   TEST_FLAGS, RECIPE_FLAGS, BENCHMARK_FLAGS   more flags for pytest, main.py and benchmarks.compare
 set -u
@@ -29,13 +32,15 @@ read -ra test_flags <<<"${TEST_FLAGS:-}"
 read -ra recipe_flags <<<"${RECIPE_FLAGS:-}"
 read -ra benchmark_flags <<<"${BENCHMARK_FLAGS:-}"
 
-declare -A weights=([tests]=120 [fp16]=100 [bf16]=85 [small_card]=45 [benchmark]=180)
+declare -A weights=([tests]=120 [fp16]=100 [bf16]=85 [small_card]=45 [benchmark]=180
+    [shared]=220 [unshared]=220 [small_steps]=200)
+all_stages=(tests fp16 bf16 small_card benchmark shared unshared small_steps)
 stages=("$@")
-((${#stages[@]})) || stages=(tests fp16 bf16 small_card benchmark)
+((${#stages[@]})) || stages=("${all_stages[@]}")
 weight_left=0
 for stage in "${stages[@]}"; do
     if [[ -z ${weights[$stage]:-} ]]; then
-        echo "There is no stage '$stage'. The stages are tests, fp16, bf16, small_card and benchmark." >&2
+        echo "There is no stage '$stage'. The stages are: ${all_stages[*]}." >&2
         exit 2
     fi
     ((weight_left += weights[$stage]))
@@ -53,7 +58,7 @@ recipe() {
     local output=$work/output status
     wait "$workload" || return
     rm -rf "$output"
-    MODEL=$work/opt-$shape DATA=$work/epoch-$shape limited \
+    MODEL=$work/model-$shape DATA=$work/epoch-$shape limited \
         bash "$root/training_scripts/opt/single_gpu/run_1.3b.sh" "$output" 0 \
         --data_output_path "$work/tokens" "$@" "${recipe_flags[@]}"
     status=$?
@@ -63,20 +68,32 @@ recipe() {
     return $status
 }
 
+# The slowest peers come last, where the deadline costs least.
+compare() {
+    wait "$workload" && limited "$PYTHON" -m benchmarks.compare --work "$work" --results "$results/$stage" \
+        --deadline $((seconds > 10 ? seconds - 8 : 1)) --repeats 1 --tune_allocator "$@" "${benchmark_flags[@]}"
+}
+
+compare_on_qwen() {
+    compare --shape qwen3-1.7b --train lora_only --lora_dim 16 --contenders product trl "$@"
+}
+
 run_stage() {
     case $stage in
         tests)
             # The test that fills the card must have it to itself.
-            cuda_tests -k 'not full_card' -n 8 && cuda_tests -k full_card
+            cuda_tests -k full_card && cuda_tests -k 'not full_card' -n 8
             ;;
         fp16 | bf16) recipe --dtype "$stage" ;;
         small_card) recipe --memory_limit_gb 7 --max_steps 3 --max_eval_examples 64 ;;
-        # The slowest peers come last, where the deadline costs least.
         benchmark)
-            wait "$workload" && limited "$PYTHON" -m benchmarks.compare --shape "$shape" --work "$work" \
-                --results "$results/benchmark" --deadline $((seconds > 10 ? seconds - 8 : 1)) --repeats 1 \
-                --contenders product padded trl --trl b32+grouped+tight b64+varlen+compile+liger \
-                --tune_allocator "${benchmark_flags[@]}"
+            compare --shape "$shape" --contenders product padded trl --trl b32+grouped+tight b64+varlen+compile+liger
+            ;;
+        shared) compare_on_qwen --lengths system_prompt --trl b16+varlen+liger b16+varlen+compile+liger ;;
+        unshared) compare_on_qwen --lengths replies --trl b64+varlen+liger b64+varlen+compile+liger ;;
+        small_steps)
+            compare_on_qwen --lengths replies --examples_per_step 16 --steps 20 \
+                --trl b16+varlen+liger b16+varlen+compile+liger
             ;;
     esac
 }
@@ -91,7 +108,7 @@ fi
 failed=0
 for stage in "${stages[@]}"; do
     # Time that a stage leaves unused goes to the later ones.
-    seconds=$(((${SUITE_SECONDS:-530} - SECONDS) * weights[$stage] / weight_left))
+    seconds=$(((${SUITE_SECONDS:-1170} - SECONDS) * weights[$stage] / weight_left))
     ((seconds > 0)) || seconds=1
     ((weight_left -= weights[$stage]))
     started=$SECONDS

@@ -10,7 +10,7 @@ from benchmarks.peers.trl_setting import FEATURES, SWEEPS, TrlSetting
 from benchmarks.shapes import LENGTHS, SHAPES
 from utils.settings.flags import COUNT, WHOLE
 
-CONTENDERS = ("product", "padded", "trl", "plain")
+CONTENDERS = ("product", "baseline", "padded", "trl", "plain")
 SEED = 1234
 
 # For the options left at 0. A step takes a CPU many seconds; on a GPU it has the size of run_1.3b.sh's.
@@ -37,6 +37,7 @@ class BenchmarkOptions:
     eval_examples: int
     repeats: int
     contenders: Sequence[str]
+    baseline: Path | None
     ranks: int
     zero_stage: int
     product_flags: Sequence[str]
@@ -99,11 +100,11 @@ def parse_options(arguments: Sequence[str] | None = None) -> BenchmarkOptions:
     )
 
     add = parser.add_argument_group("the work").add_argument
-    add("--shape", choices=SHAPES, default="125m", help="of the generated OPT model (default: 125m)")
+    add("--shape", choices=SHAPES, default="125m", help="of the generated model (default: 125m)")
     add("--lengths", choices=LENGTHS, default="chat", help="of the generated examples (default: chat)")
     add("--model", help="a model of your own, in place of --shape")
     add("--data", help="data of your own, in place of --lengths")
-    add("--max_seq_len", type=COUNT, help="the cut, and the padded length (default: 512; 2048 for long)")
+    add("--max_seq_len", type=COUNT, help="the cut, and the padded length (default: the limit of --lengths)")
     add("--dtype", choices=("bf16", "fp16", "fp32"), default="bf16", help="default: bf16")
     add("--dropout", type=float, help="default: the model's")
     add(
@@ -127,6 +128,7 @@ def parse_options(arguments: Sequence[str] | None = None) -> BenchmarkOptions:
     add(
         "--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="in this order (default: all)"
     )
+    add("--baseline", type=Path, help="another checkout, whose main.py runs as the contender `baseline`")
     add("--ranks", type=COUNT, default=1, help="the product's; the peers have one")
     add("--zero_stage", type=WHOLE, choices=range(4), default=0, help="the product's")
     add(

@@ -76,14 +76,16 @@ def _row(
     contender = runs[0].contender
     rates = [run.figures["tokens_per_second"] for run in runs]
     rate = median(rates)
-    devices = options.ranks if contender.kind == "product" and facts["device"] == "cuda" else 1
+    devices = options.ranks if contender.kind in ("product", "baseline") and facts["device"] == "cuda" else 1
+    shares = runs[0].figures["summary"].get("shared_prefixes")
+    operations = facts["operations_per_token_shared" if shares else "operations_per_token"]
     peak = max(run.figures["summary"]["peak_memory_bytes"] for run in runs)
     return {
         "Contender": contender.name,
         "Tokens/s": f"{rate:,.0f}",
         "Each run": ", ".join(f"{each:,.0f}" for each in rates),
         "Product's lead": f"{product_rate / rate:.2f}x" if product_rate else "",
-        "Matrix rate": f"{rate * facts['operations_per_token'] / facts['matrix_rate'] / devices:.0%}",
+        "MFU": f"{rate * operations / facts['matmul_rate'] / devices:.0%}",
         "Eval tokens/s": f"{median_of(runs, 'eval_tokens_per_second'):,.0f}",
         "Warm-up, s": f"{median_of(runs, 'warmup_seconds'):.1f}",
         "Whole run, s": f"{median_of(runs, 'run_seconds'):.1f}",
@@ -111,8 +113,10 @@ def render(runs: list[Run], options: BenchmarkOptions, facts: dict[str, Any]) ->
         f"{options.steps} timed, each of {options.examples_per_step} examples averaging "
         f"{facts['mean_length']:.0f} tokens.",
         f"{facts['hardware']}; {versions}.",
-        f"The matrix rate is {facts['matrix_rate'] / 1e9:,.0f} GFLOP/s, and a token needs "
-        f"{facts['operations_per_token'] / 1e9:.3g} GFLOP. The whole run leaves out saving.",
+        f"The matmul rate is {facts['matmul_rate'] / 1e9:,.0f} GFLOP/s, and a token needs "
+        f"{facts['operations_per_token'] / 1e9:.3g} GFLOP, "
+        f"or {facts['operations_per_token_shared'] / 1e9:.3g} with shared prefixes. "
+        "The whole run leaves out saving.",
         "",
         *(f"| {' | '.join(cells)} |" for cells in table),
         "",

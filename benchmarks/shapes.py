@@ -11,25 +11,50 @@ class Shape:
     width: int
     heads: int
     vocabulary: int = 50272
+    family: str = "opt"
+    # Of the Llama family:
+    key_heads: int = 0
+    head_size: int = 0
+    inner: int = 0
 
 
 @dataclass(frozen=True)
 class Lengths:
-    """Log-normal lengths in tokens, cut at `limit`."""
+    """Log-normal lengths in tokens, cut at `limit`. One of `prefixes` texts may come before each example."""
 
     median: int
     spread: float
     limit: int = 512
+    scored: float | None = (
+        None  # the share of an example that is its reply; None scores all, as rm-static does
+    )
+    prefixes: int = 0
+    prefix_tokens: int = 0
 
     def quantile(self, share: float) -> int:
         return min(self.limit, round(self.median * math.exp(self.spread * NormalDist().inv_cdf(share))))
 
 
-SHAPES = {"tiny": Shape(2, 64, 4, vocabulary=1024), "125m": Shape(12, 768, 12), "1.3b": Shape(24, 2048, 32)}
+SHAPES = {
+    "tiny": Shape(2, 64, 4, vocabulary=1024),
+    "125m": Shape(12, 768, 12),
+    "1.3b": Shape(24, 2048, 32),
+    "qwen3-1.7b": Shape(28, 2048, 16, 151936, "qwen3", key_heads=8, head_size=128, inner=6144),
+    # So little arithmetic that a step shows the host's time.
+    "narrow-opt": Shape(24, 32, 2, vocabulary=256),
+    "narrow-llama": Shape(24, 32, 2, 256, "llama", key_heads=1, head_size=16, inner=64),
+}
 
 LENGTHS = {
     "chat": Lengths(180, 0.55),  # a mean of 205, as estimated for rm-static
     "short": Lengths(20, 0.2),
     "long": Lengths(1950, 0.05, limit=2048),
     "fixed": Lengths(512, 0),  # nothing to gain by packing
+    "replies": Lengths(180, 0.55, scored=0.5),  # nothing is shared
+    "system_prompt": Lengths(
+        28, 0.4, 1024, scored=0.25, prefixes=1, prefix_tokens=580
+    ),  # as in classification
+    "documents": Lengths(
+        50, 0.4, 1280, scored=0.5, prefixes=3, prefix_tokens=1000
+    ),  # and questions about them
 }

@@ -1,4 +1,4 @@
-"""What is known before any contender runs: the machine, its matrix rate and the work in a token."""
+"""What is known before any contender runs: the machine, its matmul rate and the work in a token."""
 
 import os
 import platform
@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
@@ -15,49 +16,67 @@ from benchmarks.options import BenchmarkOptions
 from benchmarks.peers.job import Job
 from benchmarks.peers.model import adapted_layers, trains_beside_adapters
 from benchmarks.workload import data_folder, model_folder
+from utils.data.batching.packing import collate
+from utils.data.batching.prefixes import Prefixes
 from utils.errors import UserError
 from utils.settings.command_line import parse_settings
 
 LIBRARIES = ("torch", "transformers", "deepspeed", "trl", "peft")
 
 
-def matrix_rate(job: Job) -> float:
-    """Operations a second in the product of a wide feed-forward layer: the best of five bursts."""
+def matmul_rate(job: Job) -> float:
+    """Operations a second in the matmul of a large feed-forward layer: the best of five bursts."""
     rows, width = (16384 if job.device.type == "cuda" else 2048), 2048
     inputs = torch.randn(rows, width, device=job.device, dtype=job.dtype)
     weight = torch.randn(4 * width, width, device=job.device, dtype=job.dtype)
     output = inputs @ weight.T
-    products = 200 if job.device.type == "cuda" else 1
+    repeats = 200 if job.device.type == "cuda" else 1
     seconds = []
     for _ in range(5):
         start = job.now()
-        for _ in range(products):
+        for _ in range(repeats):
             torch.mm(inputs, weight.T, out=output)
         seconds.append(job.now() - start)
-    return 2 * rows * weight.numel() * products / min(seconds)
+    return 2 * rows * weight.numel() * repeats / min(seconds)
 
 
-def operations_per_token(job: Job) -> float:
-    """The matrix operations that training needs, with no padding, masked scores or recomputation.
+def operations_per_token(job: Job, share: bool = False) -> float:
+    """The matmul operations that training needs for each token of the examples.
 
-    A weight costs 2 forward, 2 for its input's gradient and, if it trains, 2 for its own.
+    Padding, masked scores and gradient checkpointing do not count. With `share`, nor does what step1-sft
+    leaves out: shared prefixes, and the last block's unscored rows. A weight costs 2 forward, 2 for its
+    input's gradient and, if it trains, 2 for its own.
     """
-    settings = job.settings
+    settings, depth = job.settings, job.config.num_hidden_layers
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(job.config)
-    layers = [layer.weight for layer in adapted_layers(model).values()]
     head = model.get_output_embeddings().weight
-    head_trains = not settings.lora_dim or any(
-        parameter is head for parameter in trains_beside_adapters(model, settings)
-    )
-    blocks = sum(weight.numel() for weight in layers) * (4 if settings.lora_dim else 6)
-    adapters = sum(sum(weight.shape) for weight in layers) * settings.lora_dim * 6
-    lengths = job.train.lengths
-    context = (lengths * (lengths + 1) / 2).sum() / lengths.sum()
+    head_trains = not settings.lora_dim or any(p is head for p in trains_beside_adapters(model, settings))
+    costs = {
+        name: layer.weight.numel() * (4 if settings.lora_dim else 6)
+        + sum(layer.weight.shape) * settings.lora_dim * 6
+        for name, layer in adapted_layers(model).items()
+    }
+    for_keys = sum(cost for name, cost in costs.items() if name.endswith(("k_proj", "v_proj", "c_attn")))
     heads = job.config.num_attention_heads
     width = heads * (getattr(job.config, "head_dim", None) or job.config.hidden_size // heads)
-    attention = 12 * context * width * job.config.num_hidden_layers  # two products, each costing 6
-    return float(blocks + adapters + attention + head.numel() * (6 if head_trains else 4))
+    operations = 0.0
+    for step in job.steps:
+        group = Prefixes.of(job.train, step, share)
+        batch, tokens = collate(job.train, group, packed=True), group.computed_tokens
+        tokens += 0 if share else len(step)  # the peers also feed each example's last token
+        scored = np.unique(batch.predictors)
+        keys, skipped_keys = (
+            (batch.positions[:tokens] + 1).sum(),
+            (np.delete(batch.positions[:tokens], scored) + 1).sum(),
+        )
+        operations += tokens * sum(costs.values()) + 12 * width * depth * keys  # two matmuls, each costing 6
+        operations += len(batch.labels) * head.numel() * (6 if head_trains else 4)
+        if share:
+            operations -= (tokens - len(scored)) * (
+                sum(costs.values()) - for_keys
+            ) / depth + 12 * width * skipped_keys
+    return operations / sum(job.train.lengths[step].sum() for step in job.steps)
 
 
 def describe_hardware(device: torch.device) -> str:
@@ -94,8 +113,9 @@ def survey(options: BenchmarkOptions) -> tuple[BenchmarkOptions, dict[str, Any]]
         "device": device,
         "hardware": describe_hardware(job.device),
         "versions": {name: installed[name] for name in LIBRARIES if name in installed},
-        "matrix_rate": matrix_rate(job),
+        "matmul_rate": matmul_rate(job),
         "operations_per_token": operations_per_token(job),
+        "operations_per_token_shared": operations_per_token(job, share=True),
         "mean_length": float(job.train.lengths.mean()),
         "eval_tokens": int(job.eval.lengths.sum()),
     }

@@ -1,4 +1,4 @@
-"""Write an OPT model with random weights and data in rm-static's columns, with no network."""
+"""Writes a model with random weights, and data for it, with no network."""
 
 import argparse
 import hashlib
@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable
 from itertools import islice, product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow
@@ -48,25 +49,36 @@ def word_tokenizer(vocabulary: int) -> transformers.PreTrainedTokenizerFast:
     )
 
 
-@torch.no_grad()
-def write_model(folder: Path, shape: Shape) -> None:
-    config = transformers.OPTConfig(
+def config_of(shape: Shape) -> transformers.PreTrainedConfig:
+    sizes: dict[str, Any] = {"word_embed_proj_dim": shape.width, "ffn_dim": 4 * shape.width}
+    if shape.family != "opt":
+        sizes = {
+            "num_key_value_heads": shape.key_heads,
+            "head_dim": shape.head_size,
+            "intermediate_size": shape.inner,
+        }
+    return transformers.AutoConfig.for_model(
+        shape.family,
         vocab_size=shape.vocabulary,
         num_hidden_layers=shape.layers,
         hidden_size=shape.width,
-        word_embed_proj_dim=shape.width,
-        ffn_dim=4 * shape.width,
         num_attention_heads=shape.heads,
+        tie_word_embeddings=True,
+        **sizes,
     )
+
+
+@torch.no_grad()
+def write_model(folder: Path, shape: Shape) -> None:
     with torch.device("meta"):
-        model = transformers.OPTForCausalLM(config).half()
+        model = transformers.AutoModelForCausalLM.from_config(config_of(shape)).half()
     model.to_empty(device="cpu")
     model.tie_weights()
     # Drawing 1.3 billion numbers is slow, so every matrix is a window on one pool of them.
     generator = torch.Generator().manual_seed(0)
     slack = 2**20
     size = slack + max(parameter.numel() for parameter in model.parameters())
-    pool = torch.empty(size).normal_(std=config.init_std, generator=generator).half()
+    pool = torch.empty(size).normal_(std=0.02, generator=generator).half()
     for name, parameter in model.named_parameters():
         if parameter.ndim == 1:
             parameter.fill_(0 if name.endswith("bias") else 1)
@@ -106,19 +118,25 @@ def write_data(
     added_tokens = len(tokenizer(f" {words[0]}").input_ids)  # those before a text, and one end token
     # Zipf's law gives a model something to learn within a few steps, so that final losses can be compared.
     weights = 1 / np.arange(1, len(words) + 1)
+    prefixes = [
+        " " + " ".join(rng.choice(words, lengths.prefix_tokens)) for _ in range(lengths.prefixes)
+    ] or [""]
     (folder / "data").mkdir(parents=True)
     for split, count in zip(("train", "test"), rows, strict=True):
         sizes = np.maximum(row_lengths(lengths, count, examples_per_step, rng) - added_tokens, 2)
         drawn = rng.choice(words, sizes.sum(), p=weights / weights.sum())
         texts = [text.tolist() for text in np.split(drawn, sizes.cumsum()[:-1])]
-        prompts = [" " + " ".join(text[: len(text) // 2]) for text in texts]
-        replies = [" " + " ".join(text[len(text) // 2 :]) for text in texts]
-        columns = {"prompt": prompts, "response": replies, "chosen": replies, "rejected": replies[::-1]}
+        cuts = [max(1, int(len(text) * (1 - (lengths.scored or 0.5)))) for text in texts]
+        prompts = [
+            f"{prefixes[n % len(prefixes)]} {' '.join(text[: cuts[n]])}" for n, text in enumerate(texts)
+        ]
+        replies = [" " + " ".join(text[cuts[n] :]) for n, text in enumerate(texts)]
+        columns = {"prompt": prompts, "chosen" if lengths.scored is None else "completion": replies}
         pyarrow.parquet.write_table(pyarrow.table(columns), folder / f"data/{split}-00000-of-00001.parquet")
 
 
 def model_folder(work: Path, shape: str) -> Path:
-    return write_once(work / f"opt-{shape}", lambda folder: write_model(folder, SHAPES[shape]))
+    return write_once(work / f"model-{shape}", lambda folder: write_model(folder, SHAPES[shape]))
 
 
 def data_folder(work: Path, model: str, lengths: str, rows: tuple[int, int], examples_per_step: int) -> Path:
@@ -131,7 +149,7 @@ def data_folder(work: Path, model: str, lengths: str, rows: tuple[int, int], exa
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.workload", description=__doc__)
-    parser.add_argument("work", type=Path, help="gets opt-SHAPE/ and epoch-SHAPE/, unless they are there")
+    parser.add_argument("work", type=Path, help="gets model-SHAPE/ and epoch-SHAPE/, unless they are there")
     parser.add_argument("--shape", choices=SHAPES, default="1.3b")
     parser.add_argument("--rows", type=int, nargs=2, default=RM_STATIC_ROWS, metavar=("TRAIN", "EVAL"))
     given = parser.parse_args()

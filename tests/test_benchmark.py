@@ -20,6 +20,7 @@ from benchmarks.peers.model import load_for_autocast
 from benchmarks.peers.trl_setting import SWEEPS, TrlSetting
 from benchmarks.survey import operations_per_token
 from benchmarks.workload import data_folder, model_folder
+from utils.data.examples import Examples
 from utils.errors import UserError
 from utils.settings.command_line import parse_settings
 
@@ -28,8 +29,9 @@ FACTS = {
     "device": "cpu",
     "hardware": "a machine",
     "versions": {},
-    "matrix_rate": 1e12,
+    "matmul_rate": 1e12,
     "operations_per_token": 1e9,
+    "operations_per_token_shared": 1e8,
     "mean_length": 205,
     "eval_tokens": 600,
 }
@@ -77,10 +79,21 @@ def test_operations_per_token_are_those_that_torch_counts(options, train):
     model = load_for_autocast(job, "eager")
     model.enable_input_require_grads()  # the formula does not single out the first block
     tokens = torch.tensor(job.train.tokens[None, :20], dtype=torch.long)
+    job = replace(job, train=Examples.from_lists(tokens.tolist()), steps=[np.array([0])])
     with FlopCounterMode(display=False) as counter:
-        model(input_ids=tokens, labels=tokens).loss.backward()
+        model(input_ids=tokens, logits_to_keep=19).logits.sum().backward()
     # Eager attention also computes the masked half of the scores, which is about 2% here.
     assert operations_per_token(job) == pytest.approx(counter.get_total_flops() / 20 * 0.985, rel=0.015)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "least", "most"),
+    [("replies", 0.7, 1), ("system_prompt", 0.08, 0.2), ("documents", 0.2, 0.45)],
+)
+def test_utilisation_counts_only_the_work_that_is_done(options, lengths, least, most):
+    data = data_folder(options.work, options.model, lengths, rows=(24, 8), examples_per_step=8)
+    job = load_job(replace(options, data=str(data), max_seq_len=1280))
+    assert least < operations_per_token(job, share=True) / operations_per_token(job) < most
 
 
 def test_trl_and_the_plain_loop_reach_the_same_loss(options, tmp_path):
@@ -176,7 +189,10 @@ def test_the_gpu_suite_goes_on_after_a_failing_stage(tmp_path):
     variables = {"PYTHON": str(python), "RESULTS": "results", "WORK": "work"}
     assert subprocess.run(command, cwd=tmp_path, env=os.environ | variables).returncode == 1
     outcomes = [line.split()[1:3] for line in (tmp_path / "results/stages.txt").read_text().splitlines()]
-    passed = [[stage, "passed"] for stage in ("fp16", "bf16", "small_card", "benchmark")]
+    passed = [
+        [stage, "passed"]
+        for stage in ("fp16", "bf16", "small_card", "benchmark", "shared", "unshared", "small_steps")
+    ]
     assert outcomes == [["tests", "failed"], *passed]
 
     def flags(stage, skip):
@@ -185,6 +201,8 @@ def test_the_gpu_suite_goes_on_after_a_failing_stage(tmp_path):
     assert parse_settings(flags("fp16", 1)).dtype == "fp16"
     assert parse_settings(flags("small_card", 1)).memory_limit_gb == 7
     assert parse_options(flags("benchmark", 2)).shape == "1.3b"
+    assert parse_options(flags("shared", 2)).lengths == "system_prompt"
+    assert parse_options(flags("small_steps", 2)).examples_per_step == 16
 
 
 def test_the_runner_of_contenders_does_not_import_torch():

@@ -63,8 +63,8 @@ def is_dropout(name: str) -> bool:
 
 def as_row(examples: Examples, index: int) -> dict[str, list[int]]:
     """An example in transformers' terms."""
-    tokens, trained = examples[index]
-    return {"input_ids": tokens.tolist(), "labels": np.where(trained, tokens, IGNORED).tolist()}
+    tokens, loss_mask = examples[index]
+    return {"input_ids": tokens.tolist(), "labels": np.where(loss_mask, tokens, IGNORED).tolist()}
 
 
 def count_labels(examples: Examples, indices: Sequence[int] | np.ndarray) -> int:
