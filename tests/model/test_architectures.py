@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lora import convert_linear_layer_to_lora
 from tests import reference
-from tests.tiny import ARCHITECTURES, PADDED, PRECISIONS, VOCABULARY, error, make_model
+from tests.tiny import ARCHITECTURES, PADDED, PRECISIONS, VOCABULARY, error, make_model, write_model
 from tests.transformed import collate, summed_loss, transform
 from utils.data.examples import Examples
 from utils.model.attention.layout import Packing
@@ -171,6 +171,13 @@ def test_a_block_that_is_not_what_its_class_says_keeps_its_own_code():
     objective, run, notes = fast(model)
     assert objective.shares_prefixes and not objective.fused_blocks and "runs its own blocks" in notes
     assert_exact(model, objective, run)
+
+
+def test_the_fast_layers_outlast_a_switch_to_training(tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(write_model(tmp_path, "llama"))
+    transform(model)
+    with torch.autocast("cpu", torch.bfloat16):  # the model's own norm would return fp32, as its weight is
+        assert model.train().model.norm(torch.ones(64, dtype=torch.bfloat16)).dtype == torch.bfloat16
 
 
 def test_an_unusual_head_keeps_the_models_own_logits():

@@ -113,3 +113,20 @@ def test_rope_matches_transformers(device, dtype):
         *both.double()[None].split([6, 3], dim=2), angles.cos(), angles.sin(), unsqueeze_dim=2
     )
     assert_same(torch.cat(got, dim=1), torch.cat(want, dim=2)[0], [both], dtype)
+
+
+@pytest.mark.parametrize(("device", "dtype"), PRECISIONS)
+def test_without_gradients_the_head_scores_each_label(device, dtype):
+    torch.manual_seed(0)
+    linear = nn.Linear(48, 99, device=device, dtype=dtype)
+    hidden = 9 * linear.weight.detach()[torch.randint(99, (101,))]
+    logits = F.linear(hidden.double(), linear.weight.double(), linear.bias.double())
+    labels = (logits.argmax(-1) + torch.arange(101, device=device) % 2) % 99
+    head = ChunkedHead(linear, LogitTransform())
+    head.tokens_per_chunk = 40
+    with torch.no_grad():
+        losses, is_likeliest = head(hidden, labels)
+    assert error(losses, F.cross_entropy(logits, labels, reduction="none")) < max(
+        torch.finfo(dtype).eps, 3e-6
+    )
+    assert torch.equal(is_likeliest.bool(), logits.argmax(-1) == labels)

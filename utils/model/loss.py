@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -116,74 +116,80 @@ def _add_matmul(total: Tensor, gradient: Tensor, hidden: Tensor) -> None:
             rows += matmul(columns.T, hidden)
 
 
-class _Targets(NamedTuple):
-    labels: Tensor
-    counts: Tensor
-    head: "ChunkedHead"
-    train: bool
+class _Chunks:
+    """The logits of `hidden`, a chunk of rows at a time. On a GPU they have some columns of filling."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, head: "ChunkedHead") -> None:
+        self._hidden, self._head, self.vocabulary = hidden, head, len(weight)
+        filling = -len(weight) % _VOCABULARY_MULTIPLE if hidden.is_cuda else 0
+        matrix = _cast(weight, hidden.dtype)
+        self.matrix = F.pad(matrix, (0, 0, 0, filling)) if filling else matrix
+        self._bias = None if head.bias is None else F.pad(head.bias, (0, filling))
+        fused = head.transform == LogitTransform() and triton_serves(hidden)
+        fused = fused and _triton_loss_is_right(len(weight), hidden.dtype, hidden.device)
+        self.softmax: Softmax = _triton_loss if fused else softmax_loss
+        count = max(1, -(-len(hidden) // head.tokens_per_chunk))
+        size = max(1, -(-len(hidden) // count))
+        self.rows = [slice(start, start + size) for start in range(0, len(hidden), size)]
+
+    def logits(self, rows: slice) -> Tensor:
+        return _logits(
+            self._hidden[rows], self.matrix, self._bias, may_shift=not self._head.transform.softcap
+        )
+
+    def blocks(self, logits: Tensor) -> list[slice]:
+        """Of a chunk's rows, for the softmax."""
+        size = max(1, _CPU_SOFTMAX_ELEMENTS // self.vocabulary) if logits.is_cpu else len(logits)
+        return [slice(start, start + size) for start in range(0, len(logits), size)]
 
 
 class _ChunkedLoss(torch.autograd.Function):
     """Computes the gradients in the forward pass, while each chunk's logits are at hand."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        token_rows: Tensor | None,
-        targets: _Targets,
-    ) -> Tensor:
-        labels, counts, head, train = targets
-        needs_hidden, needs_weight, needs_bias, needs_rows = (train and n for n in ctx.needs_input_grad[:4])
-        vocabulary = len(weight)
-        matrix = _cast(weight, hidden.dtype)
-        filling = -vocabulary % _VOCABULARY_MULTIPLE if hidden.is_cuda else 0
-        matrix = F.pad(matrix, (0, 0, 0, filling)) if filling else matrix
-        shift = F.pad(bias, (0, filling)) if bias is not None else None
-        fused = head.transform == LogitTransform() and triton_serves(hidden)
-        fused = fused and _triton_loss_is_right(vocabulary, hidden.dtype, hidden.device)
-        softmax = _triton_loss if fused else softmax_loss
+    def forward(ctx: Any, head: "ChunkedHead", labels: Tensor, counts: Tensor, *inputs: Any) -> Tensor:
+        hidden, weight, _, token_rows = inputs
+        needs_hidden, needs_weight, needs_bias, needs_rows = ctx.needs_input_grad[3:]
+        chunks, vocabulary = _Chunks(hidden, weight, head), len(weight)
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         d_hidden = torch.empty_like(hidden) if needs_hidden else None
         d_weight = (
-            recycled_empty(matrix.shape, torch.float32, hidden.device).zero_() if needs_weight else None
+            recycled_empty(chunks.matrix.shape, torch.float32, hidden.device).zero_()
+            if needs_weight
+            else None
         )
         d_bias = hidden.new_zeros(vocabulary, dtype=torch.float32) if needs_bias else None
-        d_rows = torch.zeros_like(token_rows) if needs_rows and token_rows is not None else None
-        chunks = max(1, -(-len(hidden) // head.tokens_per_chunk))
-        size = max(1, -(-len(hidden) // chunks))
-        for start in range(0, len(hidden), size):
-            rows, wanted = hidden[start : start + size], labels[start : start + size]
-            logits = _logits(rows, matrix, shift, may_shift=not head.transform.softcap)
-            gradient = logits if logits.dtype == rows.dtype else torch.empty_like(logits, dtype=rows.dtype)
+        d_rows = torch.zeros_like(token_rows) if needs_rows else None
+        for rows in chunks.rows:
+            logits = chunks.logits(rows)
+            gradient = (
+                logits if logits.dtype == hidden.dtype else torch.empty_like(logits, dtype=hidden.dtype)
+            )
             gradient[:, vocabulary:] = 0
-            block = max(1, _CPU_SOFTMAX_ELEMENTS // vocabulary) if rows.is_cpu else size
-            for first in range(0, len(rows), block):
-                part = slice(first, first + block), slice(vocabulary)
-                losses[start : start + size][part[0]] = softmax(
-                    logits[part], wanted[part[0]], gradient[part] if train else None, head.transform
+            for block in chunks.blocks(logits):
+                losses[rows][block] = chunks.softmax(
+                    logits[block, :vocabulary],
+                    labels[rows][block],
+                    gradient[block, :vocabulary],
+                    head.transform,
                 )
             del logits
-            if train and len(repeats := counts[start : start + size]):
+            if len(repeats := counts[rows]):
                 gradient[: len(repeats)].mul_(repeats[:, None])
             if d_hidden is not None:
-                d_hidden[start : start + size] = matmul(gradient, matrix)
+                d_hidden[rows] = matmul(gradient, chunks.matrix)
             if d_weight is not None:
-                _add_matmul(d_weight, gradient, rows)
+                _add_matmul(d_weight, gradient, hidden[rows])
             if d_bias is not None:
                 d_bias += gradient[:, :vocabulary].sum(0, dtype=torch.float32)
             if d_rows is not None and head.rows:
-                d_rows += (gradient.index_select(1, head.rows.token_ids).T.float() @ rows.float()).flatten()
+                d_rows += (
+                    gradient.index_select(1, head.rows.token_ids).T.float() @ hidden[rows].float()
+                ).flatten()
             del gradient
         # Autograd adds a tied embedding's gradient in place, but not to a view.
-        ctx.gradients = [
-            d_hidden,
-            d_weight[:vocabulary] if filling and d_weight is not None else d_weight,
-            d_bias,
-            d_rows,
-        ]
+        d_weight = d_weight[:vocabulary] if d_weight is not None and len(d_weight) > vocabulary else d_weight
+        ctx.gradients = [d_hidden, d_weight, d_bias, d_rows]
         return total_loss(losses, counts)
 
     @staticmethod
@@ -192,7 +198,16 @@ class _ChunkedLoss(torch.autograd.Function):
         if gradients[0] is not None:
             # In fp32, so that the factor, one over the step's tokens, is not itself rounded to 16 bits.
             gradients[0] = gradients[0].float()
-        return *(None if part is None else part.mul_(grad) for part in gradients), None
+        return None, None, None, *(None if part is None else part.mul_(grad) for part in gradients)
+
+
+def score_labels(
+    logits: Tensor, labels: Tensor, transform: LogitTransform, softmax: Softmax = softmax_loss
+) -> Tensor:
+    """[2, rows]: each label's loss, and 1 where it is likelier than every other token. Spoils `logits`."""
+    losses, of_labels = softmax(logits, labels, None, transform), logits.gather(1, labels[:, None])
+    is_likeliest = of_labels[:, 0] > logits.scatter_(1, labels[:, None], -torch.inf).amax(-1)
+    return torch.stack([losses, is_likeliest.float()])
 
 
 class ChunkedHead(nn.Module):
@@ -208,10 +223,24 @@ class ChunkedHead(nn.Module):
     def forward(
         self, hidden: Tensor, labels: Tensor, counts: Tensor | None = None, alias: Tensor | None = None
     ) -> Tensor:
+        """The summed loss. Without gradients, what `score_labels` gives in its place."""
         weight = self.weight if alias is None else alias
         hidden = operand(hidden, compute_dtype(self.weight))
         if self.rows:
             self.rows.write_into(self.weight.data)
-        targets = _Targets(labels, labels[:0] if counts is None else counts, self, torch.is_grad_enabled())
         with torch.autocast(hidden.device.type, enabled=False):
-            return _ChunkedLoss.apply(hidden, weight, self.bias, self.token_row, targets)
+            if not torch.is_grad_enabled():
+                return self._scores(_Chunks(hidden, weight, self), labels)
+            counts = labels[:0] if counts is None else counts
+            return _ChunkedLoss.apply(self, labels, counts, hidden, weight, self.bias, self.token_row)
+
+    def _scores(self, chunks: _Chunks, labels: Tensor) -> Tensor:
+        scores = labels.new_empty(2, len(labels), dtype=torch.float32)
+        for rows in chunks.rows:
+            logits = chunks.logits(rows)
+            for block in chunks.blocks(logits):
+                scores[:, rows][:, block] = score_labels(
+                    logits[block, : chunks.vocabulary], labels[rows][block], self.transform, chunks.softmax
+                )
+            del logits
+        return scores

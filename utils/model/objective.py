@@ -10,7 +10,7 @@ from lora import is_partitioned
 from utils.data.batching.packing import MicroBatch
 from utils.model.attention.interface import PACKED_ATTENTION
 from utils.model.attention.layout import Packing
-from utils.model.loss import ChunkedHead, LogitTransform, total_loss
+from utils.model.loss import ChunkedHead, LogitTransform, score_labels, total_loss
 from utils.model.transforms.pipeline import TransformedModel
 
 
@@ -62,20 +62,24 @@ class Objective(nn.Module):
             inputs |= {"position_ids": batch.position_ids, "packing": self.last_packing}
         return inputs
 
-    def forward(self, batch: MicroBatch) -> Tensor:
+    def forward(self, batch: MicroBatch, per_label: bool = False) -> Tensor:
+        """The summed loss. With `per_label`, and without gradients, what `score_labels` gives."""
         self.transformed.before_forward()
         with torch.autocast(batch.input_ids.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            if self.chunked and self.head is not None:
-                # Autograd adds a dense gradient to a sparse one in place, but not the other way round.
-                # An alias that is made first has its gradient handed over last.
-                weight = torch.ops.aten.alias(self.head.weight) if self._sparse_embeddings else None
-                hidden = self.model.base_model(**self._inputs(batch))[0].flatten(0, 1)
-                return self.head(
-                    hidden.index_select(0, batch.label_positions), batch.labels, batch.label_counts, weight
-                )
-            logits = (
-                self.model(**self._inputs(batch)).logits.flatten(0, 1).index_select(0, batch.label_positions)
+            result = (
+                self._chunked(batch, self.head) if self.chunked and self.head else self._own_logits(batch)
             )
-            return total_loss(
-                F.cross_entropy(logits.float(), batch.labels, reduction="none"), batch.label_counts
-            )
+        return result if per_label or torch.is_grad_enabled() else total_loss(result[0], batch.label_counts)
+
+    def _chunked(self, batch: MicroBatch, head: ChunkedHead) -> Tensor:
+        # Autograd adds a dense gradient to a sparse one in place, but not the other way round.
+        # An alias that is made first has its gradient handed over last.
+        weight = torch.ops.aten.alias(head.weight) if self._sparse_embeddings else None
+        hidden = self.model.base_model(**self._inputs(batch))[0].flatten(0, 1)
+        return head(hidden.index_select(0, batch.label_positions), batch.labels, batch.label_counts, weight)
+
+    def _own_logits(self, batch: MicroBatch) -> Tensor:
+        logits = self.model(**self._inputs(batch)).logits.flatten(0, 1).index_select(0, batch.label_positions)
+        if not torch.is_grad_enabled():
+            return score_labels(logits, batch.labels, LogitTransform())
+        return total_loss(F.cross_entropy(logits.float(), batch.labels, reduction="none"), batch.label_counts)
