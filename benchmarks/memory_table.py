@@ -42,8 +42,8 @@ def rows_of(recipe: Path, cards_gib: list[int]) -> list[list[str]]:
     config = OPTConfig(
         num_hidden_layers=blocks, hidden_size=width, num_attention_heads=heads, ffn_dim=4 * width
     )
-    model = build_meta_model(config, settings)
-    transformed = TransformedModel(model, settings, Choices(trains_adapters_only(model, settings)))
+    loaded = build_meta_model(config, settings)
+    transformed = TransformedModel(loaded, settings, Choices(trains_adapters_only(loaded.model, settings)))
     size = measure(transformed, settings.lora_dim)
 
     def cell(gpus: int, card_gib: int) -> str:

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from tests import reference
 from utils.data.batching import packing
 from utils.data.batching.prefixes import Prefixes
+from utils.model.base_model import LoadedModel
 from utils.model.transforms.pipeline import TransformedModel
 from utils.model.transforms.trainable import Choices, trains_adapters_only
 from utils.settings import Settings
@@ -15,7 +16,10 @@ from utils.settings import Settings
 
 def transform(model, settings=None, new_token_ids=()):
     settings = settings or Settings(model_name_or_path="model")
-    return TransformedModel(model, settings, Choices(trains_adapters_only(model, settings)), new_token_ids)
+    loaded = model if isinstance(model, LoadedModel) else LoadedModel(model)
+    return TransformedModel(
+        loaded, settings, Choices(trains_adapters_only(loaded.model, settings)), new_token_ids
+    )
 
 
 def collate(examples, chosen, packed, share=False):

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+PARTIAL = ".partial"  # the suffix of a folder that is being written or removed
+
 
 def flush_to_disk(*paths: Path) -> None:
     for path in paths:

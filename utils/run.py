@@ -20,6 +20,7 @@ from utils.machine import memory
 from utils.machine.device_check import Device, DeviceCheck
 from utils.machine.memory_plan import ModelSize
 from utils.machine.ranks import Ranks
+from utils.model.base_model import LoadedModel
 from utils.model.configuration import load_config, position_limit
 from utils.model.load_failures import explain_loading
 from utils.model.loading import DTYPES, build_meta_model, check_token_ids, open_model
@@ -63,8 +64,8 @@ class Job:
     data: PreparedData
     meta: TransformedModel  # on the meta device
 
-    def transform(self, model: Any, choices: Choices) -> TransformedModel:
-        return TransformedModel(model, self.settings, choices, new_token_ids(self.tokenizer, self.settings))
+    def transform(self, loaded: LoadedModel, choices: Choices) -> TransformedModel:
+        return TransformedModel(loaded, self.settings, choices, new_token_ids(self.tokenizer, self.settings))
 
 
 @dataclass(frozen=True)
@@ -112,12 +113,12 @@ def preview(settings: Settings, count: int) -> str:
 def prepare(settings: Settings, device_check: DeviceCheck) -> Job:
     tracker_names(settings)
     config, tokenizer = _config_and_tokenizer(settings)
-    meta_model = build_meta_model(config, settings)
-    choices = Choices(trains_adapters_only(meta_model, settings))
-    meta = TransformedModel(meta_model, settings, choices, new_token_ids(tokenizer, settings))
-    device_check.submit(matmul_shapes(meta_model, settings.lora_dim))
+    loaded = build_meta_model(config, settings)
+    choices = Choices(trains_adapters_only(loaded.model, settings))
+    meta = TransformedModel(loaded, settings, choices, new_token_ids(tokenizer, settings))
+    device_check.submit(matmul_shapes(loaded.model, settings.lora_dim))
     data = prepare_data(settings, tokenizer, position_limit(config))
-    check_token_ids(meta_model, data.largest_token_id)
+    check_token_ids(loaded.model, data.largest_token_id)
     log.info("\n".join(data.report))
     return Job(settings, config, tokenizer, data, meta)
 
@@ -159,11 +160,13 @@ def _set_up_without_fp16(run: Run) -> Setup:
 def _load(run: Run) -> TransformedModel:
     job, resumed = run.job, run.checkpoints.resumed
     heap.return_freed_host_memory()
-    model = open_model(job.config, job.settings)
-    run.checkpoints.check_model(model)
+    loaded = open_model(job.config, job.settings)
+    run.checkpoints.check_model(loaded.model)
     if resumed:
-        return job.transform(model, Choices.from_checkpoint(resumed.state))
-    transformed = job.transform(model, choose(model, job.tokenizer, job.data.train.tokens, job.settings))
+        return job.transform(loaded, Choices.from_checkpoint(resumed.state))
+    transformed = job.transform(
+        loaded, choose(loaded.model, job.tokenizer, job.data.train.tokens, job.settings)
+    )
     refuse_merged_adapter(transformed, job.settings)
     return transformed
 
@@ -207,6 +210,7 @@ def _train(run: Run, setup: Setup) -> tuple[TransformedModel, dict[str, Any]]:
         "peak_memory_bytes": comm.all_reduce_max(memory.peak_bytes(comm.device)),
         **reporter.figures(),
         "packed": objective.packed,
+        "shared_prefixes": objective.shares_prefixes,
         "chunked_loss": objective.chunked,
         "compiled": objective.blocks.compiled,
         "resumed_after_step": resumed and resumed.step,
@@ -214,7 +218,6 @@ def _train(run: Run, setup: Setup) -> tuple[TransformedModel, dict[str, Any]]:
         "memory_plan": trainer.plan.to_json(),
     }
     objective.set_packed(False)
-    engine.empty_partition_cache()  # ZeRO-3 keeps what the last evaluation gathered
     stop_engine(engine, optimizer)
     transformed.release()
     return transformed, figures
@@ -260,9 +263,10 @@ def _save(run: Run, transformed: TransformedModel, summary: dict[str, Any]) -> N
             (folder / SUMMARY).write_text(json.dumps(summary, indent=2))
     run.checkpoints.finish()
     log.info(
-        "Trained on %s tokens at %s tokens/s, in %.1f GiB. Saved %s to %s",
+        "Trained on %s tokens at %s tokens/s, computing %.0f%% of them, in %.1f GiB. Saved %s to %s",
         f"{summary['train_tokens']:,}",
         f"{summary['tokens_per_second']:,.0f}",
+        100 * summary["computed_share"],
         summary["peak_memory_bytes"] / memory.GIB,
         saved.description,
         job.settings.output_dir,

@@ -16,7 +16,10 @@ from tests.transformed import collate, summed_loss, transform
 from utils.data.examples import Examples
 from utils.model.attention.layout import Packing
 from utils.model.comparison import choose_path
+from utils.model.configuration import load_config
+from utils.model.loading import load_model
 from utils.model.objective import Objective
+from utils.settings import Settings
 
 RANDOM = np.random.default_rng(0)
 EXAMPLES = Examples.from_lists([RANDOM.integers(VOCABULARY, size=n).tolist() for n in (23, 2, 41, 9, 23)])
@@ -174,8 +177,8 @@ def test_a_block_that_is_not_what_its_class_says_keeps_its_own_code():
 
 
 def test_the_fast_layers_outlast_a_switch_to_training(tmp_path):
-    model = transformers.AutoModelForCausalLM.from_pretrained(write_model(tmp_path, "llama"))
-    transform(model)
+    settings = Settings(model_name_or_path=str(write_model(tmp_path, "llama")))
+    model = transform(load_model(load_config(settings), settings)).model
     with torch.autocast("cpu", torch.bfloat16):  # the model's own norm would return fp32, as its weight is
         assert model.train().model.norm(torch.ones(64, dtype=torch.bfloat16)).dtype == torch.bfloat16
 

@@ -110,3 +110,11 @@ def test_training_goes_on_from_rows_that_peft_trained(architecture, rows, flags,
         PeftModel.from_pretrained(resized, tmp_path / "out/adapter"),
     ):
         assert last["loss"] == pytest.approx(reference.mean_loss(saved, held_out).item(), rel=1e-5)
+
+
+def test_the_tokens_that_came_with_an_adapter_stay_without_their_flags(flags, tmp_path):
+    flags += ["--max_steps", 1]
+    last = train_here(*flags, "--lora_dim", 2, "--add_eot_token")["evaluations"][-1]
+    again = train_here(*flags, "--init_adapter", tmp_path / "out", "--output_dir", tmp_path / "again")
+    assert again["evaluations"][0]["loss"] == pytest.approx(last["loss"], rel=1e-6)
+    assert AutoTokenizer.from_pretrained(tmp_path / "again").encode("<|endoftext|>") == [VOCABULARY]

@@ -99,10 +99,10 @@ def test_the_loss_scale_keeps_gradients_that_fp16_would_lose(flags, monkeypatch)
 def run_out_above(monkeypatch, tokens):
     forward = Objective.forward
 
-    def limited(self, batch):
+    def limited(self, batch, **options):
         if torch.is_grad_enabled() and len(batch.labels) > tokens:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return forward(self, batch)
+        return forward(self, batch, **options)
 
     monkeypatch.setattr(Objective, "forward", limited)
 

@@ -14,9 +14,9 @@ from safetensors.torch import load_file, save_file
 from tests.resuming import RECIPE, assert_identical, assert_same_update, checkpoints_in, summary_of
 from tests.runs import logged, signal_in, stop_in, train_here
 from tests.tiny import write_data
+from utils import checkpoint_format
 from utils.errors import Stopped, UserError
 from utils.machine import memory_plan
-from utils.output import checkpoint_format
 from utils.output.folder import check_folder, locked
 from utils.settings import Settings
 from utils.settings.command_line import parse_settings

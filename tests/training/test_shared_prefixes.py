@@ -1,6 +1,7 @@
 """Whole runs on data that repeats itself have the losses and gradients of a plain loop, in every layout."""
 
 import json
+import logging
 import random
 
 import pytest
@@ -126,3 +127,18 @@ def test_a_run_that_shares_under_dropout_resumes_exactly(models, data, tmp_path)
         train_here(*stopped)
     train_here(*stopped)
     assert_identical(tmp_path / "out", tmp_path / "whole")
+
+
+def test_the_log_and_the_summary_say_how_much_was_computed(models, data, tmp_path, caplog):
+    flags = flags_for(models["llama"], data, tmp_path, "--max_steps 1")
+    with caplog.at_level(logging.INFO):
+        summary = train_here(*flags, "--per_device_train_batch_size", 17)
+    settings = parse_settings(map(str, flags))
+    rows = reference.rows_of(
+        prepare_data(settings, AutoTokenizer.from_pretrained(models["llama"]), 320).train
+    )
+    distinct = {tuple(row[:end].tolist()) for row in rows for end in range(1, len(row))}
+    assert logged(tmp_path, "computed_tokens") == [len(distinct)]
+    assert summary["train_tokens"] == sum(map(len, rows)) > 5 * len(distinct)
+    assert summary["computed_share"] == len(distinct) / summary["train_tokens"]
+    assert f"computing {summary['computed_share']:.0%} of them" in caplog.text

@@ -39,9 +39,9 @@ def test_auto_frees_the_fp16_model_and_goes_on_in_fp32(stage, overflowing, tmp_p
 
     def watched(*given):
         alive.extend(weight() is not None for weight in opened)
-        model = open_model(*given)
-        opened.append(weakref.ref(model.model.layers[0].mlp.up_proj.weight))
-        return model
+        loaded = open_model(*given)
+        opened.append(weakref.ref(loaded.model.model.layers[0].mlp.up_proj.weight))
+        return loaded
 
     gc.collect()
     with monkeypatch.context() as patched, caplog.at_level("INFO"):

@@ -4,6 +4,7 @@ import re
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from transformers.modeling_utils import load_state_dict
 from utils.cpu.heap import drop_file_pages
 from utils.model.model_folder import weight_files
 from utils.model.side_files import local_folder, side_files
-from utils.model.tensor_names import find_sources
+from utils.model.tensor_names import PublishedClass, find_sources
 from utils.printable import printable
 
 _MOST_NAMES = 12
@@ -117,6 +118,15 @@ class BaseModel:
         ]
         line = f"Carried over from the base model: {tensors if unused else ''}{_listed(self.side_files)}."
         return f"{line} Left out: {_listed(others)}." if others else line
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """A transformers model, and what is known of where it came from."""
+
+    model: Any
+    published: PublishedClass | None = None
+    files: BaseModel | None = None  # only for a model that will be saved
 
 
 def _prefixes(key: str) -> list[str]:

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from torch import Tensor
 
+from utils.checkpoint_format import find_damage, open_tensors, read_state
 from utils.data.tokenizing.tokenizer import end_token_id, load_tokenizer, new_token_ids
 from utils.errors import UserError
-from utils.output.checkpoint_format import find_damage, open_tensors, read_state
 from utils.settings import Settings
 
 _WEIGHT = "weight/"

@@ -12,8 +12,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from utils.errors import UserError
+from utils.model.base_model import LoadedModel
 from utils.model.checkpoint_adapter import read_weights, trained_token_ids
-from utils.model.tensor_names import published_class
+from utils.model.tensor_names import PublishedClass
 from utils.settings import Settings
 from utils.settings.adapter_config import (
     find_adapter_tokenizer,
@@ -62,8 +63,8 @@ def _token_ids(folder: Path, module: str, count: int) -> list[int]:
     return listed
 
 
-def read_adapter(folder: Path, model: Any = None) -> InitialAdapter:
-    """A PEFT adapter. Its keys may be those of `model`, or of the class that `model` is a part of."""
+def read_adapter(folder: Path, published: PublishedClass | None = None) -> InitialAdapter:
+    """A PEFT adapter. Its keys may be those of the loaded model, or of the class that it is a part of."""
     files = (folder / f"adapter_model.{suffix}" for suffix in ("safetensors", "bin"))
     path = next((file for file in files if file.is_file()), None)
     if path is None:
@@ -75,7 +76,7 @@ def read_adapter(folder: Path, model: Any = None) -> InitialAdapter:
             f"{path} is damaged, is a Git LFS pointer, or holds more than tensors.",
             "Fetch the adapter again.",
         ) from error
-    tensors, token_rows, published = {}, {}, published_class(model)
+    tensors, token_rows = {}, {}
     rename = published.our_name if published else str
     for key, tensor in stored.items():
         name = key.removeprefix(PEFT_PREFIX).replace(".base_layer.", ".")
@@ -90,36 +91,36 @@ def read_adapter(folder: Path, model: Any = None) -> InitialAdapter:
     return InitialAdapter(folder, tensors, token_rows)
 
 
-def read_initial(folder: Path, model: Any, settings: Settings) -> InitialAdapter:
+def read_initial(folder: Path, loaded: LoadedModel, settings: Settings) -> InitialAdapter:
     """A PEFT adapter or a checkpoint."""
     if not is_checkpoint(folder):
-        return read_adapter(folder, model)
+        return read_adapter(folder, loaded.published)
     weights, start = read_weights(folder), started_from(folder)
-    earlier = read_initial(start, model, settings) if start else InitialAdapter(folder, {}, {})
+    earlier = read_initial(start, loaded, settings) if start else InitialAdapter(folder, {}, {})
     flat_rows = {name: weights.pop(name) for name in list(weights) if name.endswith(_CHECKPOINT_ROWS)}
     token_rows = {}
     ids = sorted(trained_token_ids(folder, settings) | set(earlier.token_ids)) if flat_rows else []
     for name, values in flat_rows.items():
         module = name.removesuffix(_CHECKPOINT_ROWS)
-        table = dict(model.named_modules()).get(module)
+        table = dict(loaded.model.named_modules()).get(module)
         if table is None or len(values) != len(ids) * table.weight.shape[1]:
             raise UserError(
                 f"The token rows in {folder} are not those of this run's new tokens.", _OTHER_MODEL
             )
         token_rows[module] = ids, values.view(len(ids), -1)
-    parameters = dict(model.named_parameters(remove_duplicate=False))
+    parameters = dict(loaded.model.named_parameters(remove_duplicate=False))
     retrained = {id(parameters[name]) for name in weights if name in parameters}  # under any tied name
     frozen = {name: t for name, t in earlier.tensors.items() if id(parameters.get(name)) not in retrained}
     return InitialAdapter(folder, frozen | weights, token_rows)
 
 
-def vocabulary_size(folder: Path, model: Any) -> int:
+def vocabulary_size(folder: Path, loaded: LoadedModel) -> int:
     """How many rows the embeddings need for the tokens that came with an adapter."""
     if is_checkpoint(folder):  # its own new tokens follow from the flags
         start = started_from(folder)
-        return vocabulary_size(start, model) if start else 0
-    adapter, embeddings = read_adapter(folder, model), model.get_input_embeddings()
-    name = next(name for name, module in model.named_modules() if module is embeddings)
+        return vocabulary_size(start, loaded) if start else 0
+    adapter, embeddings = read_adapter(folder, loaded.published), loaded.model.get_input_embeddings()
+    name = next(name for name, module in loaded.model.named_modules() if module is embeddings)
     # Without rows or a tokenizer to account for them, larger embeddings are another model's.
     has_tokens = adapter.token_rows or find_adapter_tokenizer(folder)
     whole = len(adapter.tensors.get(f"{name}.weight", ())) if has_tokens else 0

@@ -4,6 +4,7 @@ import copy
 import logging
 import os
 import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from huggingface_hub.utils import enable_progress_bars
 from transformers import AutoModelForCausalLM
 
 from utils.errors import UserError
-from utils.model.base_model import BaseModel
+from utils.model.base_model import BaseModel, LoadedModel
 from utils.model.load_failures import explain_loading
 from utils.model.tensor_names import find_published_class
 from utils.settings import Settings
@@ -26,7 +27,7 @@ def is_quantized(config: Any) -> bool:
     return any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
 
 
-def build_meta_model(config: Any, settings: Settings) -> Any:
+def build_meta_model(config: Any, settings: Settings) -> LoadedModel:
     """The model's modules and shapes, with no storage behind them."""
     if is_quantized(config):
         raise UserError(
@@ -37,11 +38,10 @@ def build_meta_model(config: Any, settings: Settings) -> Any:
         model = AutoModelForCausalLM.from_config(
             copy.deepcopy(config), trust_remote_code=settings.trust_remote_code
         )
-    model.published_class = find_published_class(model, config)
-    return model
+    return LoadedModel(model, find_published_class(model, config))
 
 
-def load_model(config: Any, settings: Settings) -> Any:
+def load_model(config: Any, settings: Settings) -> LoadedModel:
     """The model in its stored dtype, so that its weights are maps of the files and not copies."""
     # For a Hub model stored as .bin, transformers would fetch a second copy in the background.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
@@ -58,26 +58,26 @@ def load_model(config: Any, settings: Settings) -> Any:
             attn_implementation="eager" if softcapped else None,
             trust_remote_code=settings.trust_remote_code,
             output_loading_info=True,
+            # Where `kernels` is installed, transformers would fetch code from the Hub, and put it in place of
+            # our layers at each switch between training and evaluation.
+            use_kernels=False,
         )
     if missing := sorted(report["missing_keys"]):
         raise UserError(
             f"{settings.model_name_or_path} lacks {len(missing)} tensors, such as {missing[0]}.",
             "They would start at random. Check that the weights belong to this config.json and are complete.",
         )
-    model.published_class = find_published_class(model, config)
-    return model
+    return LoadedModel(model, find_published_class(model, config))
 
 
-def open_model(config: Any, settings: Settings) -> Any:
-    """`load_model` for a run that saves its result: `base_files` is what the export starts from."""
-    model, name = load_model(config, settings), settings.model_name_or_path
-    if is_quantized(config):  # it can answer prompts, but is never trained
-        return model
+def open_model(config: Any, settings: Settings) -> LoadedModel:
+    """`load_model` for a run that saves its result, which the export makes from the base's files."""
+    loaded, name = load_model(config, settings), settings.model_name_or_path
     with explain_loading(name):
-        model.base_files = BaseModel(name, model, getattr(config, "transformers_weights", None))
+        files = BaseModel(name, loaded.model, getattr(config, "transformers_weights", None))
     if not settings.save_adapter_only:
-        log.info(model.base_files.describe())
-    return model
+        log.info(files.describe())
+    return replace(loaded, files=files)
 
 
 def check_token_ids(model: Any, largest_token_id: int) -> None:

@@ -110,8 +110,3 @@ def find_published_class(model: Any, config: Any) -> PublishedClass | None:
             if module is head if child is model.get_output_embeddings() else type(module) is type(child):
                 prefixes.setdefault(ours, theirs)
     return PublishedClass(name, prefixes)
-
-
-def published_class(model: Any) -> PublishedClass | None:
-    """As `open_model` or `build_meta_model` noted it."""
-    return getattr(model, "published_class", None)

@@ -4,11 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from utils.model.initial_adapter import PEFT_PREFIX, WEIGHTS_NAME
-from utils.model.tensor_names import PublishedClass, published_class
+from utils.model.tensor_names import PublishedClass
 from utils.model.transforms.base import PeftAdapter
 from utils.model.transforms.pipeline import TransformedModel
-from utils.output.writing import write_json, write_tensors
 from utils.settings.adapter_config import CONFIG_NAME
+from utils.writing import write_json, write_tensors
 
 
 def _for_class(adapter: PeftAdapter, published: PublishedClass) -> PeftAdapter:
@@ -26,7 +26,7 @@ def _for_class(adapter: PeftAdapter, published: PublishedClass) -> PeftAdapter:
 
 def gather_adapter(transformed: TransformedModel, keeps_tensors: bool) -> PeftAdapter:
     """Every rank calls this, for ZeRO-3's sake."""
-    adapter, published = transformed.peft_adapter(keeps_tensors), published_class(transformed.model)
+    adapter, published = transformed.peft_adapter(keeps_tensors), transformed.loaded.published
     return _for_class(adapter, published) if published else adapter
 
 

@@ -4,8 +4,10 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from utils.atomic import PARTIAL
+
 CHECKPOINTS = "checkpoints"
-PARTIAL, DAMAGED = ".partial", ".damaged"  # the first is being written or removed
+DAMAGED = ".damaged"
 FINISHED, DIVERGED = "finished", "diverged"  # empty files that say how the run ended
 _FOLDER = re.compile(r"step-(\d{6,})(\.partial|\.damaged)?")
 _FILE = re.compile(r"tensors-\d{5}\.safetensors|state\.json|manifest\.json|\.tmp\w+")

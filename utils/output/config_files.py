@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from utils.output.writing import editing_json
+from utils.writing import editing_json
 
 GENERATION_CONFIG = "generation_config.json"
 _DTYPE_KEYS = ("torch_dtype", "dtype")

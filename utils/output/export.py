@@ -40,7 +40,8 @@ class Result:
 
     @property
     def base(self) -> BaseModel:
-        return self.transformed.model.base_files
+        assert self.transformed.loaded.files
+        return self.transformed.loaded.files
 
     @property
     def end_token_id(self) -> int | None:

@@ -4,18 +4,17 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lora import gathered
-from utils.model.base_model import BaseModel
+from utils.model.base_model import LoadedModel
 from utils.model.tensor_names import Source, natural_order
 from utils.model.transforms.base import Update
 from utils.model.transforms.pipeline import TransformedModel
 from utils.output.rounding import round_stochastically
-from utils.output.writing import write_json, write_tensors
+from utils.writing import write_json, write_tensors
 
 log = logging.getLogger(__name__)
 
@@ -61,9 +60,12 @@ class _Shards:
 class _Merger:
     """Turns the updates of loaded tensors into stored ones."""
 
-    def __init__(self, model: Any, changed: Sequence[str], dtype: torch.dtype | None, seed: int) -> None:
-        self._model, self._dtype, self._seed = model, dtype, seed
-        self._base: BaseModel = model.base_files
+    def __init__(
+        self, loaded: LoadedModel, changed: Sequence[str], dtype: torch.dtype | None, seed: int
+    ) -> None:
+        self._model, self._dtype, self._seed = loaded.model, dtype, seed
+        assert loaded.files
+        self._base = loaded.files
         self._base_dtype = self._base.dtype
         self._is_stored = {self._base.first_names[name] for name in self._base.sources}
         self._untouched = dict.fromkeys(self._base.tensors)
@@ -140,7 +142,7 @@ def save_merged(
     """Without a `dtype`, each tensor keeps its own. Every rank calls this; all but one give no folder."""
     updates = transformed.updates()
     names = sorted(updates, key=natural_order)
-    merger = _Merger(transformed.model, names, dtype, seed)
+    merger = _Merger(transformed.loaded, names, dtype, seed)
     shards = _Shards(folder) if folder else None
     for name in names:
         parameters = {id(parameter): parameter for step in updates[name] for parameter in step.parameters}

@@ -13,7 +13,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from utils.model.side_files import MORE_TEMPLATES
-from utils.output.writing import editing_json
+from utils.writing import editing_json
 
 _CONFIG, _TEMPLATE, _ADDED_TOKENS = "tokenizer_config.json", "chat_template.jinja", "added_tokens.json"
 NEW_TOKENIZER_FILES = {_CONFIG, _TEMPLATE, _ADDED_TOKENS}  # written even where the base lacks them

@@ -13,7 +13,7 @@ from utils.data.tokenizing.prompt_form import recall_form
 from utils.data.tokenizing.tokenizer import end_token_id
 from utils.errors import UserError
 from utils.model.configuration import position_limit
-from utils.model.loading import DTYPES, check_token_ids, open_model
+from utils.model.loading import DTYPES, check_token_ids, load_model
 from utils.model.transforms.base import Placement
 from utils.model.transforms.pipeline import TransformedModel
 from utils.model.transforms.trainable import Choices
@@ -30,7 +30,8 @@ class Answer:
 
 
 def _load(generator: TextGenerator, dtype_name: str, device: torch.device) -> Any:
-    model = open_model(generator.config, generator.settings)
+    loaded = load_model(generator.config, generator.settings)
+    model = loaded.model
     slow = model.dtype == torch.float16 and device.type == "cpu"
     dtype = DTYPES.get(dtype_name, torch.float32 if slow else model.dtype)
     if getattr(generator.config, "quantization_config", None) and not generator.settings.init_adapter:
@@ -39,7 +40,7 @@ def _load(generator: TextGenerator, dtype_name: str, device: torch.device) -> An
     # An adapter of release 0.1.0 holds whole embeddings, which may have grown by its end token.
     stops = recall_form(generator.tokenizer)[1] if generator.settings.init_adapter else []
     grown = [token for token in stops if token >= len(model.get_input_embeddings().weight)]
-    TransformedModel(model, generator.settings, Choices(adapters_only=True), grown).place(
+    TransformedModel(loaded, generator.settings, Choices(adapters_only=True), grown).place(
         Placement(dtype, device)
     )
     return model.eval()

@@ -58,16 +58,11 @@ def find_generator(name: str, options: PromptEvalFlags) -> TextGenerator:
         add_eot_token=options.add_eot_token,
         trust_remote_code=options.trust_remote_code,
     )
-    tokenizer_name = name
     if not Path(name, "config.json").is_file() and (adapter := find_adapter(Path(name))):
         settings = _on_its_base(adapter, settings)
-        # A run that also saved the merged model keeps the tokenizer beside that.
-        folders = [adapter, adapter.absolute().parent] if adapter.absolute().name == "adapter" else [adapter]
-        own = (str(folder) for folder in folders if (folder / "tokenizer_config.json").is_file())
-        tokenizer_name = next(own, settings.model_name_or_path)
     config = load_config(settings)
-    with explain_loading(tokenizer_name):
-        tokenizer = load_tokenizer(replace(settings, model_name_or_path=tokenizer_name))
+    with explain_loading(name):
+        tokenizer = load_tokenizer(settings)
     form = recall_form(tokenizer)[0] or (FORMS["chat"] if tokenizer.chat_template else None)
     if options.prompt_format == "chat" and not tokenizer.chat_template:
         raise UserError(f"{name} has no chat template.", "Choose another --prompt_format.")

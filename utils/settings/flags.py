@@ -44,7 +44,7 @@ class Settings:
 
     data_path: tuple[str, ...] = _flag(
         "data",
-        "files, folders or Hub sets as NAME[:CONFIG[:SPLIT]] (default: Dahoas/rm-static)",
+        "files, folders, quoted globs or Hub sets as NAME[:CONFIG[:SPLIT]] (default: Dahoas/rm-static)",
         (),
         nargs="+",
     )
@@ -158,7 +158,9 @@ class Settings:
     local_rank: int = _flag("engine", "passed by the deepspeed launcher", -1, type=number(int, -1))
 
     output_dir: Path = _flag("output", "where the model goes", Path("output"), type=Path)
-    overwrite_output_dir: bool = _flag("output", "replace a model that is already there", False)
+    overwrite_output_dir: bool = _flag(
+        "output", "start afresh, and replace the earlier result once the new one is whole", False
+    )
     save_dtype: str = _flag(
         "output",
         "auto is the dtype of the base model, rounded so as to keep the update",

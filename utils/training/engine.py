@@ -85,13 +85,14 @@ def step_engine(engine: Any) -> float:
 
 def stop_engine(engine: Any, optimizer: torch.optim.AdamW) -> None:
     """Free the optimizer's memory. The parameters stay, partitioned under ZeRO-3."""
+    engine.empty_partition_cache()  # ZeRO-3 keeps what the last evaluation gathered
     engine.destroy()
     engine.module.zero_grad()
     optimizer.state.clear()
 
 
 def full_fp32_param(engine: Any, parameter: nn.Parameter) -> Tensor:
-    """Under ZeRO every rank must call this, as it must `whole_moment`."""
+    """Under ZeRO every rank must call this, as it must `full_optimizer_state`."""
     if engine.zero_optimization_stage() == 0:
         return parameter
     from deepspeed.utils import safe_get_full_fp32_param

@@ -109,7 +109,15 @@ class TrainingLoop:
                 schedule.step()
             seconds = time.perf_counter() - started
             record = StepRecord(
-                step.number, step.epoch, result.loss, tokens, seconds, rate, result.grad_norm, result.skipped
+                step.number,
+                step.epoch,
+                result.loss,
+                tokens,
+                seconds,
+                rate,
+                result.grad_norm,
+                result.skipped,
+                current.computed_tokens,
             )
             state.add_step(record)
             self.reporter.stepped(record)

@@ -166,6 +166,7 @@ class Reporter:
             "optimizer_steps": state.step - state.skipped_steps,
             "skipped_steps": state.skipped_steps,
             "train_tokens": state.tokens,
+            "computed_share": state.computed_tokens / state.tokens,
             "train_seconds": state.seconds,
             "tokens_per_second": state.tokens / state.seconds,
             "seconds_to_first_step": self.seconds_to_first_step,

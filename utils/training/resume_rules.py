@@ -28,6 +28,14 @@ MAY_CHANGE = (
     *("per_device_train_batch_size", "gradient_accumulation_steps"),
     # Judged by their contents, so that files may move.
     *("model_name_or_path", "data_path", "sft_only_data_path", "eval_data_path", "chat_template"),
+    *(
+        "prompt_column",
+        "response_column",
+        "prompt_template",
+        "response_template",
+        "system_prompt",
+        "whole_files",
+    ),
     *("output_dir", "overwrite_output_dir", "save_steps", "save_dtype", "save_adapter_only"),
     *("eval_steps", "report_to", "enable_tensorboard", "tensorboard_path", "print_loss", "check"),
     *("deepspeed", "local_rank", "compute_fp32_loss", "trust_remote_code"),

@@ -21,6 +21,7 @@ class StepRecord:
     learning_rate: float
     grad_norm: float
     skipped: bool
+    computed_tokens: int | None = None  # release 0.1.0 computed all of them
 
 
 @dataclass
@@ -34,6 +35,7 @@ class TrainState:
     tracker_runs: dict[str, str] = field(default_factory=dict)  # each tracker's id for this run
     skipped_steps: int = 0
     tokens: int = 0
+    computed_tokens: int = 0
     seconds: float = 0.0
     checkpoint_at: float = math.inf  # on the monotonic clock
 
@@ -45,6 +47,7 @@ class TrainState:
     def add_step(self, record: StepRecord) -> None:
         self.records.append(record)
         self.tokens += record.tokens
+        self.computed_tokens += record.computed_tokens or record.tokens
         self.seconds += record.seconds
         self.skipped_steps += record.skipped
 

@@ -8,6 +8,7 @@ from utils.data.tokenizing.markers import find_markers
 from utils.data.tokenizing.template import CHATML, Template, built_in_template
 from utils.errors import UserError
 from utils.settings import Settings
+from utils.settings.adapter_config import find_adapter_tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -18,7 +19,9 @@ _ADDED_MARKERS = "sft_added_markers"  # an attribute, so that it is copied with 
 def load_tokenizer(settings: Settings) -> "PreTrainedTokenizerBase":
     from transformers import AddedToken, AutoTokenizer
 
-    name = settings.model_name_or_path
+    # An adapter may have been trained with tokens that its base model lacks.
+    adapters_own = settings.init_adapter and find_adapter_tokenizer(settings.init_adapter)
+    name = str(adapters_own or settings.model_name_or_path)
     tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
     # Without its files, transformers builds a tokenizer of special tokens and at most a word separator.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:

@@ -18,6 +18,7 @@ from lora import (
     wrappable_layers,
 )
 from utils.errors import UserError
+from utils.model.base_model import LoadedModel
 from utils.model.blocks import find_blocks
 from utils.model.initial_adapter import InitialAdapter, adapted_layers, load_adapter, read_initial
 from utils.model.transforms.base import PeftAdapter, Transform, Update
@@ -52,8 +53,8 @@ def _value_of(parameter: Tensor, base: Tensor) -> Tensor:
 
 
 class Adapters(Transform):
-    def __init__(self, settings: Settings, adapters_only: bool) -> None:
-        self._settings, self._adapters_only = settings, adapters_only
+    def __init__(self, settings: Settings, adapters_only: bool, loaded: LoadedModel) -> None:
+        self._settings, self._adapters_only, self._loaded = settings, adapters_only, loaded
         self.layers: dict[str, LinearLayer_LoRA] = {}
         self.initial: InitialAdapter | None = None
         # The base model's parameters that train, or that came with --init_adapter. A tied one has two names.
@@ -64,7 +65,7 @@ class Adapters(Transform):
         replaced: set[int] = set()
         if self._settings.lora_dim:
             if folder := self._settings.init_adapter:
-                self.initial = read_initial(folder, model, self._settings)
+                self.initial = read_initial(folder, self._loaded, self._settings)
             self._wrap(model)
             if self.initial:
                 replaced = set(map(id, load_adapter(model, self.initial)))

@@ -109,10 +109,6 @@ def _cast_output(module: nn.Module, inputs: Any, output: Any) -> Any:
 
 class FastLayers(Transform):
     def apply(self, model: Any) -> None:
-        # Where `kernels` is installed, transformers would replace these layers again at each switch between
-        # training and evaluation, with code that the start-up comparison has not seen.
-        if getattr(model, "use_kernels", False):
-            model.use_kernels = False
         head: Any = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
         modules: dict[str, Any] = dict(model.named_modules())
         for name, module in modules.items():

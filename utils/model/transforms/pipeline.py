@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from utils.cpu.heap import drop_file_pages
+from utils.model.base_model import LoadedModel
 from utils.model.transforms.adapters import Adapters
 from utils.model.transforms.base import PeftAdapter, Placement, Transform, Update
 from utils.model.transforms.block_runner import BlockRunner
@@ -23,13 +23,14 @@ from utils.settings import Settings
 
 
 class TransformedModel:
-    """Changes `model` in place. On the meta device, that shows what a run would train and hold."""
+    """Changes the model in place. On the meta device, that shows what a run would train and hold."""
 
     def __init__(
-        self, model: Any, settings: Settings, choices: Choices, new_token_ids: Sequence[int] = ()
+        self, loaded: LoadedModel, settings: Settings, choices: Choices, new_token_ids: Sequence[int] = ()
     ) -> None:
-        self.model, self.choices = model, choices
-        self.adapters = Adapters(settings, choices.adapters_only)
+        model = self.model = loaded.model
+        self.loaded, self.choices = loaded, choices
+        self.adapters = Adapters(settings, choices.adapters_only, loaded)
         self.token_rows = TokenRows([*new_token_ids, *choices.untrained_token_ids], self.adapters)
         self.quantize = Quantize(settings.load_in_4bit, self.adapters)
         lora_groups = GroupLoraLayers()
@@ -37,7 +38,7 @@ class TransformedModel:
         self.fused_blocks = FusedOptBlocks(), FusedLlamaBlocks(lora_groups)
         self.blocks = BlockRunner()
         self.transforms: list[Transform] = [
-            GrowEmbeddings(new_token_ids, settings.init_adapter),
+            GrowEmbeddings(new_token_ids, settings.init_adapter, loaded),
             self.adapters,
             self.token_rows,  # of the embeddings that the adapters left frozen
             FastLayers(),

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lora import LinearLayer_LoRA, full_shape, gathered
+from utils.model.base_model import LoadedModel
 from utils.model.initial_adapter import TOKEN_ROWS_KEY, vocabulary_size
 from utils.model.transforms.adapters import Adapters
 from utils.model.transforms.base import PeftAdapter, Placement, Transform, Update
@@ -56,13 +57,13 @@ def untrained_token_ids(model: Any, added_ids: Collection[int], tokens: np.ndarr
 class GrowEmbeddings(Transform):
     """New rows start at the mean of the old ones, which hardly changes the model's predictions."""
 
-    def __init__(self, token_ids: Sequence[int], init_adapter: Path | None) -> None:
-        self._token_ids, self._init_adapter = token_ids, init_adapter
+    def __init__(self, token_ids: Sequence[int], init_adapter: Path | None, loaded: LoadedModel) -> None:
+        self._token_ids, self._init_adapter, self._loaded = token_ids, init_adapter, loaded
         self._grown: dict[str, nn.Parameter] = {}
 
     @torch.no_grad()
     def apply(self, model: Any) -> None:
-        carried = vocabulary_size(self._init_adapter, model) if self._init_adapter else 0
+        carried = vocabulary_size(self._init_adapter, self._loaded) if self._init_adapter else 0
         size = max([carried, *(token + 1 for token in self._token_ids)])
         if size <= len(model.get_input_embeddings().weight):
             return

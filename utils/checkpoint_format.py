@@ -9,10 +9,9 @@ from typing import Any
 from safetensors import safe_open
 from torch import Tensor
 
-from utils.atomic import atomic_folder, checksum
+from utils.atomic import PARTIAL, atomic_folder, checksum
 from utils.errors import UserError
-from utils.output.checkpoint_folder import PARTIAL
-from utils.output.writing import write_tensors
+from utils.writing import write_tensors
 
 VERSION = 1
 SHARD_BYTES = 2**28  # the most that saving holds in host memory, besides one tensor
