@@ -42,6 +42,7 @@ class StagedStep:
 class StepResult:
     loss: float
     grad_norm: float
+    router_loss: float | None = None  # of a mixture of experts that balances its load; not part of `loss`
 
     @property
     def skipped(self) -> bool:
