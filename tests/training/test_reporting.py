@@ -27,7 +27,7 @@ def resume_with_a_step_to_redo(flags, out, **options):
 
 def test_the_files_and_curves_of_a_resumed_run(flags, tmp_path):
     out, board = tmp_path / "out", ["--enable_tensorboard", "--tensorboard_path", tmp_path / "board"]
-    summary = resume_with_a_step_to_redo([*flags, *board], out, draw=True)
+    summary = resume_with_a_step_to_redo([*flags, *board, "--train_on", "completion"], out, draw=True)
     assert [evaluation["step"] for evaluation in summary["evaluations"]] == [0, 3, 4, 6, 8]
     assert logged(out, "step") == [0, 1, 2, 3, 3, 4, 4, 5, 6, 6, 7, 8, 8]
     assert logged(out, "eval_ppl") == pytest.approx([math.exp(loss) for loss in logged(out, "eval_loss")])
@@ -44,7 +44,8 @@ def test_the_files_and_curves_of_a_resumed_run(flags, tmp_path):
         tokens / seconds
         for tokens, seconds in zip(logged(out, "tokens"), logged(out, "seconds"), strict=True)
     ]
-    keys = ("loss", "eval_loss", "eval_ppl", "learning_rate", "grad_norm")
+    keys = ("loss", "eval_loss", "eval_ppl", "eval_token_accuracy", "eval_exact_match")
+    keys += ("learning_rate", "grad_norm")
     assert drawn == [*(logged(out, key) for key in keys), speeds]
 
 

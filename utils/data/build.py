@@ -1,5 +1,6 @@
 """Tokenizes the rows that are used, and writes them as examples."""
 
+import re
 import tempfile
 from array import array
 from collections.abc import Iterable, Iterator
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 BATCH_CHARACTERS = 2**19
 _TRAIN, _EVAL = range(2)
+_LINE_IN_PLACE = re.compile(r"\(line (\d+)\)")
 
 
 class _Row(NamedTuple):
@@ -35,6 +37,9 @@ class _Row(NamedTuple):
     place: str
     passages: list[Passage]
     given: Tokens | None  # in place of passages
+    file: DataFile
+    number_in_file: int
+    has_replies: bool
 
 
 class Builder:
@@ -45,12 +50,14 @@ class Builder:
         self._encoder = Encoder(tokenizer, end_token_id(tokenizer, settings))
         self._writer = PassageWriter(settings, tokenizer, template)
         self._train_hashes = array("q")  # one for each row
+        self._sources: dict[str, int] = {}
+        self._eval_files: dict[str, int] = {}
 
     def build(self, sources: list[Source], limits: list[int], folder: Path) -> dict[str, Any]:
         """Writes the examples into the folder, and returns the facts about them."""
         files = survey(sources, self._settings)
         with tempfile.TemporaryFile(dir=folder) as train, tempfile.TemporaryFile(dir=folder) as held:
-            writers = ExampleWriter(train), ExampleWriter(held)
+            writers = ExampleWriter(train, keeps_origins=False), ExampleWriter(held, keeps_origins=True)
             added = [self._add_source(*each, writers) for each in zip(sources, files, limits, strict=True)]
             writers[_EVAL].keep(np.concatenate([self._check_overlap(*each) for each in added]))
             report = [line for tally, _ in added for line in tally.lines()]
@@ -59,7 +66,18 @@ class Builder:
                 raise UserError(f"The data leaves nothing to {nothing}.", "\n".join(report))
             largest = [writer.save(folder, part) for part, writer in zip(PARTS, writers, strict=True)]
         report += [f"Note: {note}" for note in self._writer.notes()]
-        return {"report": report, "largest_token_id": max(largest)} | self._writer.facts()
+        names = {"sources": list(self._sources), "files": list(self._eval_files)}
+        return {"report": report, "largest_token_id": max(largest)} | names | self._writer.facts()
+
+    def _origin(self, source: Source, row: _Row) -> tuple[int, ...]:
+        line = _LINE_IN_PLACE.search(row.place, len(str(row.file.path)))
+        return (
+            self._sources.setdefault(source.name, len(self._sources)),
+            self._eval_files.setdefault(str(row.file.path), len(self._eval_files)),
+            row.number_in_file,
+            int(line[1]) if line else 0,
+            row.has_replies,
+        )
 
     def _check_overlap(self, tally: Tally, eval_rows: list[tuple[int, int]]) -> np.ndarray:
         """Which of a source's evaluation examples to keep, from each row's hash and count of examples."""
@@ -84,8 +102,9 @@ class Builder:
         tally, eval_rows = Tally(source, files, selection, limit), []
         for row, encoded in _encoded(self._rows(parts, tally), self._encoder):
             examples, part = self._fitted(row, encoded, tally), parts[row.number]
+            origin = self._origin(source, row) if part == _EVAL else ()
             for tokens, loss_mask in examples:
-                writers[part].add(positions[row.number], tokens, loss_mask)
+                writers[part].add(positions[row.number], tokens, loss_mask, origin)
             identity = hash(encoded[-1][0].tobytes())
             if examples and part == _TRAIN:
                 self._train_hashes.append(identity)
@@ -94,9 +113,9 @@ class Builder:
         return tally, eval_rows
 
     def _rows(self, parts: np.ndarray, tally: Tally) -> Iterator[_Row]:
-        rows = ((file, *row) for file in tally.files for row in file.read())
+        rows = ((file, n, *row) for file in tally.files for n, row in enumerate(file.read(), start=1))
         progress = tqdm(rows, "Tokenizing", len(parts), leave=False, unit=" rows", delay=2, disable=None)
-        for number, ((file, place, row), part) in enumerate(zip(progress, parts.tobytes(), strict=False)):
+        for number, ((file, n, place, row), part) in enumerate(zip(progress, parts.tobytes(), strict=False)):
             if part not in (_TRAIN, _EVAL) or not file.shape:
                 continue
             shape = file.shape_for(row)
@@ -115,7 +134,7 @@ class Builder:
                 raise UserError(f"{place}: {error}") from error
             else:
                 tally.forms[shape.columns, shape.also_read, form, scores_all] = None
-                yield _Row(number, place, passages, given)
+                yield _Row(number, place, passages, given, file, n, not scores_all)
 
     def _fitted(self, row: _Row, encoded: list[Example], tally: Tally) -> list[Example]:
         """A row's examples, none longer than the limit and each with a token to score."""

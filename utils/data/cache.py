@@ -16,7 +16,7 @@ import numpy as np
 from filelock import FileLock
 
 from utils.atomic import atomic_folder
-from utils.data.examples import Examples
+from utils.data.examples import ORIGIN, Examples, Origins
 from utils.errors import UserError
 
 PARTS = ("train", "eval")
@@ -98,14 +98,21 @@ def _read(entry: Path) -> Entry:
         # As a plain array, since slicing the memmap subclass is several times slower.
         return np.asarray(np.load(entry / f"{name}.npy", mmap_mode="r", allow_pickle=False))
 
-    train, held = (Examples(*(mapped(f"{p}.{a}") for a in ("tokens", "loss_mask", "offsets"))) for p in PARTS)
-    return train, held, json.loads((entry / "facts.json").read_bytes())
+    def examples(part: str, origins: Origins | None) -> Examples:
+        return Examples(
+            mapped(f"{part}.tokens"), mapped(f"{part}.loss_mask"), mapped(f"{part}.offsets"), origins
+        )
+
+    facts = json.loads((entry / "facts.json").read_bytes())
+    origins = Origins(mapped("eval.origins"), facts["sources"], facts["files"])
+    return examples("train", None), examples("eval", origins), facts
 
 
 class ExampleWriter:
     """Takes examples in any order and stores them by position, holding none in memory."""
 
-    def __init__(self, scratch: IO[bytes]) -> None:
+    def __init__(self, scratch: IO[bytes], keeps_origins: bool) -> None:
+        self._origins = array("q") if keeps_origins else None
         self._scratch = scratch
         self._positions = array("d")
         self._lengths = array("q")
@@ -114,7 +121,12 @@ class ExampleWriter:
     def __len__(self) -> int:
         return len(self._lengths) if self._kept is None else int(self._kept.sum())
 
-    def add(self, position: float, tokens: np.ndarray, loss_mask: np.ndarray) -> None:
+    def add(
+        self, position: float, tokens: np.ndarray, loss_mask: np.ndarray, origin: tuple[int, ...]
+    ) -> None:
+        """`origin` has the fields of ORIGIN."""
+        if self._origins is not None:
+            self._origins.extend(origin)
         self._scratch.write(tokens.tobytes() + loss_mask.tobytes())
         self._positions.append(position)
         self._lengths.append(len(tokens))
@@ -131,6 +143,8 @@ class ExampleWriter:
         order = np.argsort(self._positions, kind="stable")
         if self._kept is not None:
             order = order[self._kept[order]]
+        if self._origins is not None:
+            np.save(folder / f"{part}.origins.npy", np.frombuffer(self._origins, ORIGIN)[order])
         np.save(folder / f"{part}.offsets.npy", np.concatenate([[0], np.cumsum(lengths[order])]))
         with (
             (folder / f"{part}.tokens.npy").open("wb") as tokens,

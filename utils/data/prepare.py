@@ -86,7 +86,7 @@ def prepare_data(
             report.append(f"New tokens for its markers: {' '.join(markers)}")
     elif settings.chat_template:
         report.append("Note: --chat_template is saved with the model, but no row is a conversation to use it")
-    kept = _first(held, settings.max_eval_examples)
+    kept = held.first(settings.max_eval_examples)
     report.append(
         f"{len(train):,} train examples ({len(train.tokens):,} tokens) and {len(kept):,} for evaluation"
         + (f" (of {len(held):,}, by --max_eval_examples)" if len(kept) < len(held) else "")
@@ -100,11 +100,6 @@ def prepare_data(
 def _default_length(source: Source, position_limit: int | None) -> int:
     length = NAMED_SET_LENGTH if source.named else LONGEST_DEFAULT_LENGTH
     return min(length, position_limit or length)
-
-
-def _first(examples: Examples, count: int | None) -> Examples:
-    offsets = examples.offsets[: (count or len(examples)) + 1]
-    return Examples(examples.tokens[: offsets[-1]], examples.loss_mask[: offsets[-1]], offsets)
 
 
 def _contents(sources: list[Source]) -> list[Any]:

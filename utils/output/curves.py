@@ -12,6 +12,7 @@ from utils.output.ownership import METRICS, PICTURE
 log = logging.getLogger(__name__)
 
 _TRAIN, _EVALUATION = "#2a6fbb", "#d9730d"
+_ACCURACIES = {"eval_token_accuracy": "token accuracy", "eval_exact_match": "exact match"}
 
 
 def _series(rows: list[dict[str, Any]], key: str) -> tuple[np.ndarray, np.ndarray]:
@@ -33,11 +34,14 @@ def _plot_steps(axes: Any, steps: np.ndarray, values: np.ndarray, smooth: bool =
 
 def make_figure(rows: list[dict[str, Any]]) -> Any:
     from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+    from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
 
     figure = Figure(figsize=(12, 6.5))
     figure.subplots_adjust(left=0.07, right=0.98, top=0.94, bottom=0.08, wspace=0.24, hspace=0.36)
-    panels = figure.subplot_mosaic([["loss", "loss", "ppl"], ["rate", "norm", "speed"]])
+    accuracies = {label: _series(rows, key) for key, label in _ACCURACIES.items()}
+    accuracies = {label: series for label, series in accuracies.items() if len(series[0])}
+    top = ["loss", "ppl", "accuracy"] if accuracies else ["loss", "loss", "ppl"]
+    panels = figure.subplot_mosaic([top, ["rate", "norm", "speed"]])
     steps, tokens = _series(rows, "tokens")
     _plot_steps(panels["loss"], *_series(rows, "loss"))
     _plot_steps(panels["rate"], *_series(rows, "learning_rate"), smooth=False)
@@ -52,10 +56,22 @@ def make_figure(rows: list[dict[str, Any]]) -> Any:
     else:
         panels["ppl"].plot(steps, np.exp(_series(rows, "loss")[1].clip(max=80)), color=_TRAIN)
         perplexity = "Training perplexity"
-    titles = ("Loss", perplexity, "Learning rate", "Gradient norm, before clipping", "Tokens per second")
-    for name, title in zip(("loss", "ppl", "rate", "norm", "speed"), titles, strict=True):
-        axes = panels[name]
-        axes.set_title(title, loc="left", fontsize=11)
+    for (label, (at, shares)), color in zip(accuracies.items(), (_EVALUATION, "#2e8b57"), strict=False):
+        panels["accuracy"].plot(
+            at, shares, color=color, marker="o", markersize=4, label=f"{label}: {shares[-1]:.1%}"
+        )
+        panels["accuracy"].yaxis.set_major_formatter(PercentFormatter(1))
+        panels["accuracy"].legend(frameon=False)
+    titles = {
+        "loss": "Loss",
+        "ppl": perplexity,
+        "accuracy": "Evaluation accuracy",
+        "rate": "Learning rate",
+        "norm": "Gradient norm, before clipping",
+        "speed": "Tokens per second",
+    }
+    for name, axes in panels.items():
+        axes.set_title(titles[name], loc="left", fontsize=11)
         axes.set_xlabel("step")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
         axes.grid(alpha=0.25)

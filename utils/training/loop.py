@@ -118,6 +118,7 @@ class TrainingLoop:
                 result.grad_norm,
                 result.skipped,
                 current.computed_tokens,
+                result.router_loss,
             )
             state.add_step(record)
             self.reporter.stepped(record)

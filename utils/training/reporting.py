@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import os
+import re
 import sys
 import time
 from contextlib import ExitStack, suppress
@@ -17,6 +18,7 @@ from tqdm import tqdm
 from utils.output.curves import draw_curves
 from utils.output.folder import OutputFolder
 from utils.output.ownership import METRICS, PICTURE
+from utils.printable import printable
 from utils.settings import Settings
 from utils.training.evaluation import Evaluation
 from utils.training.trackers import Trackers
@@ -27,18 +29,34 @@ log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_LINES = 10
 
 
-def _as_json(record: Any) -> dict[str, Any]:
-    """JSON has no NaN or infinity."""
-    return {
-        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in asdict(record).items()
-    }
+def as_json(values: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out what does not apply. JSON has no NaN or infinity, so those become null."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return as_json(value)
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return {name: plain(value) for name, value in values.items() if value not in (None, {})}
 
 
 def _as_line(record: StepRecord | Evaluation) -> str:
-    row = _as_json(record)
+    row = asdict(record)
     if isinstance(record, Evaluation):
-        row = {"step": record.step, "eval_loss": row["loss"], "eval_ppl": row["ppl"]}
-    return json.dumps(row) + "\n"
+        values = record.metrics | {"sources": record.sources}
+        row = {"step": record.step} | {f"eval_{name}": value for name, value in values.items()}
+    return json.dumps(as_json(row)) + "\n"
+
+
+def _describe(metrics: dict[str, float]) -> str:
+    """It begins as DeepSpeed-Chat's line does, which people search their logs for."""
+    return ", ".join(f"{name}: {value:.4f}" for name, value in ({"ppl": metrics["ppl"]} | metrics).items())
+
+
+def log_evaluation(evaluation: Evaluation) -> None:
+    log.info(_describe(evaluation.metrics))
+    for source, metrics in evaluation.sources.items():
+        log.info("  %s: %s", printable(source), _describe(metrics))
 
 
 def _process_age() -> float:
@@ -128,15 +146,13 @@ class Reporter:
             return
         self._write_metrics(record)
         speed = record.tokens / record.seconds
-        self._curves(
-            "train",
-            record.step,
-            loss=record.loss,
-            learning_rate=record.learning_rate,
-            grad_norm=record.grad_norm,
-            tokens_per_second=speed,
-        )
-        status = f"loss {record.loss:.4f}, {speed:,.0f} tokens/s"
+        values = {
+            name: getattr(record, name) for name in ("loss", "router_loss", "learning_rate", "grad_norm")
+        }
+        self._track("train", record.step, values | {"tokens_per_second": speed})
+        router = "" if record.router_loss is None else f", router loss {record.router_loss:.4f}"
+        status = f"loss {record.loss:.4f}{router}, lr {record.learning_rate:.3g}"
+        status += f", grad norm {record.grad_norm:.3g}, {speed:,.0f} tokens/s"
         status += f", {self.state.skipped_steps} skipped" if self.state.skipped_steps else ""
         if self._bar is not None:
             self._bar.set_postfix_str(status, refresh=False)
@@ -152,13 +168,17 @@ class Reporter:
     def evaluated(self, evaluation: Evaluation) -> None:
         self._write_metrics(evaluation)
         log.info("Evaluation at step %d/%d:", evaluation.step, self.state.steps)
-        log.info("ppl: %.4f, loss: %.4f", evaluation.ppl, evaluation.loss)
-        self._curves("eval", evaluation.step, loss=evaluation.loss, ppl=evaluation.ppl)
+        log_evaluation(evaluation)
+        self._track("eval", evaluation.step, evaluation.metrics)
+        for number, (source, metrics) in enumerate(evaluation.sources.items(), start=1):
+            # MLflow takes few characters in a name. The number keeps similar names apart.
+            name = re.sub(r"\W+", "_", Path(source).name, flags=re.ASCII)[:100]
+            self._track(f"eval_{number}_{name}", evaluation.step, metrics)
 
-    def _curves(self, section: str, step: int, **values: float) -> None:
-        values = {f"{section}/{name}": value for name, value in values.items() if math.isfinite(value)}
+    def _track(self, section: str, step: int, values: dict[str, float]) -> None:
         if self._trackers:
-            self._trackers.log(values, step)
+            finite = {name: value for name, value in as_json(values).items() if value is not None}
+            self._trackers.log({f"{section}/{name}": value for name, value in finite.items()}, step)
 
     def figures(self) -> dict[str, Any]:
         state = self.state
@@ -170,5 +190,5 @@ class Reporter:
             "train_seconds": state.seconds,
             "tokens_per_second": state.tokens / state.seconds,
             "seconds_to_first_step": self.seconds_to_first_step,
-            "evaluations": [_as_json(evaluation) for evaluation in state.evaluations],
+            "evaluations": [as_json(asdict(evaluation)) for evaluation in state.evaluations],
         }

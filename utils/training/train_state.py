@@ -22,6 +22,7 @@ class StepRecord:
     grad_norm: float
     skipped: bool
     computed_tokens: int | None = None  # release 0.1.0 computed all of them
+    router_loss: float | None = None  # of a mixture of experts
 
 
 @dataclass
