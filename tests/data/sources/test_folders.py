@@ -30,6 +30,7 @@ def read(prepare, tokenizer):
         "billing.jsonl blood_test.jsonl",
         "blood_test.jsonl dog_training.jsonl",
         "billing.jsonl training.jsonl",
+        "billing.jsonl train.jsonl",
         "billing/a.json night_train/a.jsonl",
     ],
 )
@@ -53,11 +54,21 @@ def test_a_doubtful_split_stops_and_both_printed_ways_settle_it(names, tmp_path,
         ("billing.jsonl", "test.jsonl"),
         ("train.jsonl", "small_eval.jsonl"),
         ("training.jsonl", "testing.jsonl"),
+        ("trainset.jsonl", "testData.jsonl"),
     ],
 )
 def test_a_plain_split_does_not_stop(train, held, tmp_path, read):
     fill(tmp_path / "set", f"{train} {held}")
     assert read(tmp_path / "set") == [train, held]
+
+
+@pytest.mark.parametrize("large", ["billing.json", "blood_test.jsonl"])
+def test_a_plain_split_is_doubtful_if_it_leaves_most_of_the_data_untrained(large, tmp_path, read):
+    fill(tmp_path / "set", f"train.jsonl val.jsonl {large}")
+    assert read(tmp_path / "set") == ["train.jsonl", "val.jsonl"]
+    write_jsonl(tmp_path / "set" / large, [{"text": "more"}] * 50)
+    with pytest.raises(UserError, match=f"whether to train on {large}"):
+        read(tmp_path / "set")
 
 
 def test_a_pattern_means_the_same_from_any_folder(tmp_path, read, monkeypatch):

@@ -4,7 +4,7 @@ import glob
 import json
 import re
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -166,7 +166,10 @@ def _by_name(folder: Path, config: str | None, search: Search) -> Splits:
     documents = TEXT if search.whole_files else (".md",)
     named_as = {file: file.with_name("_.md") if format_of(file) in documents else file for file in data}
     split_names = {name: split_of(name) for name in named_as.values()}
-    if not search.names_split and (doubtful := doubtful_files(split_names)):
+    sizes = Counter[Path]()
+    for file in data:
+        sizes[named_as[file]] += (folder / file).stat().st_size
+    if not search.names_split and (doubtful := set(doubtful_files(split_names, sizes))):
         raise _doubt(folder, [file for file in data if named_as[file] in doubtful], data)
     splits: Splits = defaultdict(list)
     for file in data:
@@ -183,7 +186,8 @@ def _doubt(folder: Path, doubtful: list[Path], data: list[Path]) -> UserError:
     pattern = Path(glob.escape(str(folder)), "**" if any(len(file.parts) > 1 for file in data) else "", name)
     return UserError(
         printable(
-            f"In {folder}, these names may or may not mean splits: {', '.join(map(str, doubtful[:8]))}"
+            f"The names in {folder} may or may not mean splits, so it is not clear whether to train on "
+            + ", ".join(map(str, doubtful[:8]))
         ),
         f"To train on all {len(data):,} files:\n  --data_path {shlex.quote(str(pattern))}\n"
         f"To take the names as splits:\n  --data_path {shlex.quote(f'{folder}::train')}\n"

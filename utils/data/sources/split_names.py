@@ -1,7 +1,10 @@
 """Which split a file's name puts it in, and whether names leave any doubt about that."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
+
+from utils.data.reading.files import format_of
 
 # Best first: a test split is kept for last, and often has no replies.
 EVAL_WORDS = ("validation", "valid", "val", "dev", "eval", "evaluation", "test", "testing")
@@ -24,11 +27,12 @@ _NEUTRAL = {
     "of",
     "v",
 }
+_RUN_TOGETHER = re.compile(rf"(?<![a-z])({'|'.join(TRAIN_WORDS + EVAL_WORDS)})(?=data|set)")  # testset
 _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
 
 
 def words(name: str) -> list[str]:
-    return re.findall(r"[a-z]+", name.lower())
+    return re.findall(r"[a-z]+", _RUN_TOGETHER.sub(r"\1 ", name.lower()))
 
 
 def is_train(split: str) -> bool:
@@ -49,8 +53,8 @@ def split_of(file: Path) -> str:
     return "train" if found in TRAIN_WORDS else found
 
 
-def doubtful_files(splits: dict[Path, str]) -> list[Path]:
-    """Files such as blood_test.jsonl, whose names may give their subject, where that decides what trains."""
+def doubtful_files(splits: dict[Path, str], sizes: Mapping[Path, int]) -> list[Path]:
+    """Files whose names leave it open whether they are for training, as blood_test.jsonl's does."""
     if all(is_train(split) for split in splits.values()):
         return []
     subjects: dict[tuple[str, ...], set[str]] = {}
@@ -67,8 +71,16 @@ def doubtful_files(splits: dict[Path, str]) -> list[Path]:
 
     named = [file for file, split in splits.items() if split]
     unclear = [file for file in named if not is_plain(file)]
-    # A train.jsonl shows that the other names are splits too, and so does a test.jsonl.
-    return unclear if has_loose or len(unclear) == len(named) else []
+    if unclear and (has_loose or len(unclear) == len(named)):
+        return unclear
+    # A train.jsonl shows that the other names are splits too, unless most of the data would go untrained.
+    train = {file for file in named if is_train(splits[file])}
+    rest = [file for file, split in splits.items() if file not in train and (not split or not is_plain(file))]
+    if train and sum(sizes[file] for file in rest) > 2 * sum(sizes[file] for file in train):
+        return rest
+    # With no evaluation split, train.jsonl may be just one file among its like.
+    formats = {format_of(file) for file in train} if len(train) == len(named) else set()
+    return [file for file in rest if format_of(file) in formats]
 
 
 def _subject(file: Path) -> tuple[str, ...]:
