@@ -28,7 +28,7 @@ STYLES = {
     "opens-a-block-and-drops-it": (  # as DeepSeek-R1's does
         template(ANSWER + "</s>", opens="<think>\n"),
         "{thought}\n</think>\n\n{answer}</s>",
-        "\n</think>\n\n{answer}</s>",
+        "</think>\n\n{answer}</s>",
     ),
     "closes-the-block-at-once": (  # as GLM's does
         template(
@@ -87,9 +87,7 @@ def test_a_template_that_rewrites_turns_gives_an_example_for_each_reply(
         for n, thought in enumerate(chat)
     ]
     found = [context_and_reply(data.train[n], tokenizer) for n in range(len(data.train))]
-    assert list(map("".join, found)) == list(map("".join, expected))
-    # A line break that ends the prompt can be one token with the reply's first.
-    assert [context.rstrip() for context, _ in found] == [context.rstrip() for context, _ in expected]
+    assert found == expected
     assert "6 conversations became 14 examples" in reported(data)
     assert reasoned.endswith(tokenizer.decode(data.stop_token_ids[0]))
 

@@ -97,10 +97,12 @@ class Chat:
         start, end = bare.replies[number]
         if not is_open:
             prompt = re.sub(_EMPTY_BLOCK + "$", "", prompt)
-        block = ("" if is_open else "<think>\n") + reasoning + "\n</think>\n\n"
+        # Without reasoning, a line break would merge with the prompt's into a token that inference lacks.
+        closing = "\n" * bool(reasoning) + "</think>\n\n"
         if own_block := re.match(r"\s*" + _EMPTY_BLOCK, bare.text[start:]):
-            block = block.removesuffix("\n</think>\n\n") + own_block[0][own_block[0].index("</think>") :]
+            closing = own_block[0][own_block[0].index("</think>") :]
             start += own_block.end()
+        block = ("" if is_open else "<think>\n") + reasoning + closing
         shift = len(prompt) + len(block) - start
         unclosed = [place + shift if place > start else place for place in bare.unclosed]
         replies = bare.replies | {number: (len(prompt), end + shift)}
