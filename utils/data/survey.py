@@ -12,7 +12,7 @@ from utils.data.parsing.left_out import is_lost_content, left_out
 from utils.data.parsing.options import first_index
 from utils.data.parsing.shapes import Columns, Shape, given_names, has_given_columns, recognise, shape_of
 from utils.data.reading.files import read_rows
-from utils.data.reading.records import NotText, Row, Unusable, find_column
+from utils.data.reading.records import Conversation, NotText, Row, Unusable, find_column
 from utils.data.sources.resolve import Source
 from utils.errors import UserError
 from utils.printable import printable
@@ -115,6 +115,7 @@ def _settle(file: DataFile, samples: list[tuple[str, Row]]) -> None:
     filled, lost = Counter[str](), Counter[str]()
     examples: dict[str, tuple[str, Row, Layout]] = {}
     read = set(shape.columns + shape.also_read)
+    needs_turns = False
     for place, row in samples:
         own = file.shape_for(row)
         read.update(own.columns + own.also_read)
@@ -124,6 +125,8 @@ def _settle(file: DataFile, samples: list[tuple[str, Row]]) -> None:
             raise UserError(f"{place}: {error}", for_unread_row(row)) from error
         except (Unusable, UserError):  # counted or explained when the row is used
             continue
+        is_pair = own is shape and all(isinstance(row.get(name), str) for name in own.columns)
+        needs_turns |= is_pair and isinstance(record, Conversation)
         fields = left_out(row, own)
         for name, value in fields.items():
             file.unused[name] = None
@@ -132,16 +135,18 @@ def _settle(file: DataFile, samples: list[tuple[str, Row]]) -> None:
                 lost[name] += 1
                 examples.setdefault(name, (place, row, own.layout))
     file.unused |= dict.fromkeys(name for name in file.columns if name not in read)
+    if needs_turns and shape.layout:  # if some prompts and completions become conversations, all do
+        shape = file.shape = shape_of(replace(shape.layout, joined=False), file.columns, shape.settled)
+    first = _number_options(file, shape)
     if content := [name for name, count in lost.items() if 2 * count >= filled[name]]:
         place, row, layout = examples[content[0]]
         raise UserError(
             printable(f"{place}: {' and '.join(content)} would be left out, but may be meant for training."),
-            for_lost_content(row, layout, content),
+            for_lost_content(row, replace(layout, first_index=first), content),
         )
-    _number_options(file, shape)
 
 
-def _number_options(file: DataFile, shape: Shape) -> None:
+def _number_options(file: DataFile, shape: Shape) -> int | None:
     """Only all of a file's answers show whether they count the options, and from where."""
     layout = shape.layout
     if layout and layout.options and isinstance(layout.reply, str):
@@ -149,6 +154,8 @@ def _number_options(file: DataFile, shape: Shape) -> None:
         if first is not None:
             file.shape = shape_of(replace(layout, first_index=first), file.columns, shape.settled)
             file.notes.append(f"{layout.reply} counts the options from {first}, and is trained as the letter")
+        return first
+    return None
 
 
 def _not_recognised(file: DataFile, samples: list[tuple[str, Row]]) -> UserError:

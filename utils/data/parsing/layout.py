@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from utils.data.parsing.messages import (
+    alternating,
     conversation,
     holds_messages,
     is_message_as_json,
@@ -41,6 +42,7 @@ class Layout:
     prompt: Field | None = None
     turns: str | None = None  # a column of messages
     more_prompt: tuple[str, ...] = ()
+    prompt_is_named: bool = False  # by --prompt_column, and so it may have been built from the others
     options: Options | None = None
     first_index: int | None = None  # set if the reply is the position of an option
     reasoning: str | None = None
@@ -55,9 +57,10 @@ class Layout:
             raise Unusable("the reply is labelled false")
         if self.turns:
             return self._from_turns(row, self.turns)
-        reply = self._reply(row)
         if self.prompt:
-            return self._from_pair(row, reply)
+            row = _with_cells_decoded(row, self.prompt, self.reply)
+            return self._from_pair(row, self._reply(row))
+        reply = self._reply(row)
         return self._answered(row, reply) if isinstance(reply, list) else Text("", reply)
 
     def question(self, row: Row) -> Conversation:
@@ -65,7 +68,7 @@ class Layout:
         if self.turns:
             messages = read_messages(row.get(self.turns), self.turns)
         else:
-            messages = [*self._history(row), *_as_turns(self._prompt(row)[0], "user")]
+            messages = _asked(self._history(row), self._prompt(row)[0])
         while messages and messages[-1]["role"] == "assistant":
             messages.pop()
         if all(message["role"] == "system" for message in messages):
@@ -74,10 +77,11 @@ class Layout:
 
     def _from_turns(self, row: Row, turns: str) -> Text | Conversation:
         messages = read_messages(row.get(turns), turns)
-        if isinstance(self.reply, str) and (messages[-1]["role"] != "assistant" or row.get(self.reply)):
+        is_answered, is_preferred = messages[-1]["role"] == "assistant", self.reply == "chosen"
+        if isinstance(self.reply, str) and (not is_answered or (is_preferred and row.get(self.reply))):
             if isinstance(row[turns], str) and is_message_as_json(row.get(self.reply)):  # cells of a table
                 row = row | {self.reply: decoded(row[self.reply], self.reply)}
-            before = messages[:-1] if messages[-1]["role"] == "assistant" else messages
+            before = messages[:-1] if is_answered else messages if is_preferred else _as_context(messages)
             messages = _continued(before, _as_turns(self._reply(row), "assistant"))
         elif len(messages) == 1 and messages[0]["role"] == "assistant":  # as xtuner stores documents
             return Text("", required_text(messages[0]["content"], turns))
@@ -93,9 +97,7 @@ class Layout:
                 return Text(prompt, reply, self._system(row), as_transcript(earlier, read_tools(tools)))
             if self.joined and not (extended or reasoning or read_tools(tools)):
                 return Text(prompt, reply)
-        # Replies inside a prompt are what the completion answers, and may well be wrong.
-        asked = [m | {"weight": 0} if m["role"] == "assistant" else m for m in _as_turns(prompt, "user")]
-        return self._answered(row, _continued([*history, *asked], _as_turns(reply, "assistant")))
+        return self._answered(row, _continued(_asked(history, prompt), _as_turns(reply, "assistant")))
 
     def _reply(self, row: Row) -> str | list[Message]:
         reply = _required(self.reply, row)
@@ -125,7 +127,7 @@ class Layout:
         return prompt, True
 
     def _with_more(self, row: Row, prompt: str) -> str:
-        more = self._more(row, prompt, always=INPUTS)
+        more = self._more(row, prompt, always=() if self.prompt_is_named else INPUTS)
         if more and asks_already(prompt):
             before, cue, after = prompt.rpartition("Assistant:")
             return "\n\n".join([before.rstrip(), *more, cue + after])
@@ -136,7 +138,8 @@ class Layout:
         more: list[str] = []
         for column in self.more_prompt:
             text = _passage(row.get(column), column)
-            formatted = column == "prompt" and (prompt.strip() or "".join(more).strip()) in text
+            may_be_whole = column == "prompt" or (column == "input" and self.prompt_is_named)
+            formatted = may_be_whole and (prompt.strip() or "".join(more).strip()) in text
             repeated = formatted or any(text.strip() in said for said in (prompt, *more))
             if text.strip() and (not repeated or (column in always and not more)):
                 more.append(text)
@@ -162,11 +165,7 @@ class Layout:
             history = [history[at : at + 2] for at in range(0, len(history), 2)]
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise UserError("history is not a list of [prompt, reply] pairs.")
-        return [
-            {"role": role, "content": optional_text(text, "history")}
-            for pair in history
-            for role, text in zip(("user", "assistant"), pair, strict=True)
-        ]
+        return alternating([text for pair in history for text in pair], "history")
 
     def _reasoning(self, row: Row, reply: str) -> str:
         reasoning = reasoning_text(row.get(self.reasoning), self.reasoning) if self.reasoning else ""
@@ -192,6 +191,21 @@ class Layout:
     def _conversation(self, row: Row, messages: list[Message]) -> Conversation:
         system = self._system(row) if self.systems else ""
         return conversation(messages, system, self._tools(row) if self.tools else None)
+
+
+def _with_cells_decoded(row: Row, *fields: Field | None) -> Row:
+    """A table stores lists of messages as JSON. One such cell may be meant as text, but not both."""
+    cells = {}
+    for field in fields:
+        if not (isinstance(field, str) and isinstance(cell := row.get(field), str) and cell[:2] == "[{"):
+            return row
+        cells[field] = cell
+    try:
+        for name, cell in cells.items():
+            read_messages(cell, name)
+    except (Unusable, UserError):
+        return row
+    return row | {name: decoded(cell, name) for name, cell in cells.items()}
 
 
 def _value(field: Field | None, row: Row) -> str | list[Message]:
@@ -228,6 +242,20 @@ def _has_all(prompt: str, history: list[Message]) -> bool:
 
 def _as_turns(value: str | list[Message], role: str) -> list[Message]:
     return [{"role": role, "content": value}] if isinstance(value, str) else value
+
+
+def _as_context(messages: list[Message]) -> list[Message]:
+    """Replies inside a prompt are what the completion answers, and may well be wrong."""
+    return [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
+
+
+def _asked(history: list[Message], prompt: str | list[Message]) -> list[Message]:
+    if not isinstance(prompt, str):
+        return [*history, *_as_context(prompt)]
+    if history and history[-1]["role"] == "user":  # many templates refuse two turns of one role
+        *history, last = history
+        prompt = prompt if last["content"] == prompt else f"{last['content']}\n\n{prompt}"
+    return [*history, {"role": "user", "content": prompt}]
 
 
 def _continued(before: list[Message], reply: list[Message]) -> list[Message]:

@@ -55,24 +55,29 @@ def is_lost_content(name: str, fields: dict[str, Any], record: Record, layout: L
     if isinstance(record, Text) and is_text:
         return _belongs_with_text(plain, value, record.reply, layout)
     said = _said(record)
-    is_copy = any(all(part in text for part in said[-2:]) or _holds_question(text, said) for text in texts)
+    is_copy = any(_is_formatted_copy(text, said) for text in texts)
     is_twin = name != column_name(name)  # two fields that differ only in their spelling
     if (is_copy and not is_twin) or all(any(text in part for part in said) for text in texts):
         return False
     # Beside a conversation, a chosen reply or one that a flag picked, other replies are alternatives to it.
     is_picked = (
-        layout.turns
+        (layout.turns and isinstance(record, Conversation) and record.messages[-1]["role"] == "assistant")
         or layout.reply == "chosen"
         or layout.reply != names.first_of(names.REPLIES, (str(layout.reply), plain))
     )
     if plain in names.REPLIES and is_picked and not is_twin:
         return False
-    return plain in _CONTENT_NAMES or any(map(is_prose, texts))
+    stands_for_input = plain == "text" and not layout.more_prompt
+    return stands_for_input or plain in _CONTENT_NAMES or any(map(is_prose, texts))
 
 
-def _holds_question(text: str, said: list[str]) -> bool:
-    """As a formatted prompt does. A short question can stand in any text by chance."""
-    return len(said) > 1 and is_prose(said[-2]) and said[-2] in text
+def _is_formatted_copy(text: str, said: list[str]) -> bool:
+    """Of the last exchange or its question. A short question alone can stand in any text by chance."""
+
+    def holds(part: str) -> bool:  # headings may stand between an instruction and its input
+        return all(paragraph.strip() in text for paragraph in part.split("\n\n"))
+
+    return all(map(holds, said[-2:])) or (len(said) > 1 and is_prose(said[-2]) and holds(said[-2]))
 
 
 def _belongs_with_text(name: str, value: Any, text: str, layout: Layout) -> bool:

@@ -7,6 +7,7 @@ reasoning, calls and results are messages of their own. A reply that is only con
 import json
 import re
 from dataclasses import dataclass, field
+from itertools import cycle
 from typing import Any
 
 from utils.data.parsing.names import is_reasoning
@@ -26,7 +27,7 @@ from utils.errors import UserError
 
 _SPEAKERS = ("role", "from", "author", "speaker")
 _CONTENTS = ("content", "value", "parts", "text", "output", "summary", "refusal")
-_WEIGHTS = ("weight", "loss", "loss_weight", "loss_scale", "train", "training")
+_WEIGHTS = ("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "train", "training")
 # xtuner and ms-swift can put a whole exchange in one object.
 _EXCHANGES = (("input", "output"), ("human", "assistant"), ("user", "assistant"))
 _KNOWN = {
@@ -84,6 +85,8 @@ def read_messages(value: Any, name: str) -> list[Message]:
         value = value["messages"]
     if not value:
         raise Unusable(f"{name} is missing or empty")
+    if isinstance(value, list) and _are_bare_turns(value):
+        return alternating(value, name)
     messages: list[Message] = []
     for item in value if isinstance(value, list) else [value]:
         # Nearly every message is this simple, and preparation spends much of its time here.
@@ -96,6 +99,26 @@ def read_messages(value: Any, name: str) -> list[Message]:
     if not messages:
         raise Unusable(f"{name} is missing or empty")
     return messages
+
+
+def _are_bare_turns(items: list[Any]) -> bool:
+    """As LIMA stores them. Of an odd number, the first may be a system prompt."""
+    return len(items) % 2 == 0 and all(type(item) is str and not item.startswith("{") for item in items)
+
+
+def alternating(texts: list[Any], name: str) -> list[Message]:
+    return [
+        {"role": role, "content": optional_text(text, name)}
+        for role, text in zip(cycle(("user", "assistant")), texts)
+    ]
+
+
+def awaits_reply(value: Any) -> bool:
+    """Whether these are messages that do not end in a reply."""
+    try:
+        return read_messages(value, "messages")[-1]["role"] != "assistant"
+    except (Unusable, UserError):  # explained when the row is read
+        return False
 
 
 def conversation(messages: list[Message], system: str, tools: Any) -> Conversation:

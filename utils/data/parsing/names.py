@@ -21,6 +21,7 @@ ALPACA = ("instruction", "output")
 JOINED = (("prompt", "chosen"), ("prompt", "completion"))
 INPUTS = ("input", "context")
 PASSAGES = ("contexts", "passage", "passages", "paragraph", "article", "document", "documents")
+CONTEXTS = (*INPUTS, *PASSAGES)
 OPTIONS = ("options", "choices", "answer_choices", "answer_options", "endings")
 # The reply, where a row has options.
 CHOICES = (
@@ -45,7 +46,7 @@ _METADATA = """
     date time timestamp year created updated added version schemaversion license licence copyright
     source sources src origin original dataset subset split dump domain repo author model generator
     lang language locale meta metadata info stats count length len size tokens num score scores
-    title note notes comment comments effort level mode rejected
+    title note notes comment comments effort level mode rejected header country
 """
 _METADATA_WORDS = frozenset(_METADATA.split())  # as the last word of a name
 _ABOUT_ANOTHER = ("rejected", "non", "original", "has", "num", "meta", "metadata")  # as the first

@@ -6,7 +6,7 @@ from typing import Any
 
 from utils.data.parsing import names
 from utils.data.parsing.layout import Field, Layout
-from utils.data.parsing.messages import holds_messages, is_message_as_json
+from utils.data.parsing.messages import awaits_reply, holds_messages, is_message_as_json
 from utils.data.parsing.names import first_of
 from utils.data.parsing.options import find_options
 from utils.data.parsing.pretokenized import LOSS_MASKS, read_tokens
@@ -15,6 +15,7 @@ from utils.data.reading.records import Record, Row, column_name, find_column
 from utils.settings import Settings
 
 Columns = Mapping[str, Any]  # each with one of its values, or None where none is known
+_ALL_OF_A_PROMPT = tuple(dict.fromkeys((*names.CONTEXTS, *names.PROMPTS)))
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def question_layout(columns: Columns) -> Layout | None:
         layout = Layout(prompt=prompt)
     else:
         return None
-    return _with_companions(layout, columns, adds_passages=True)
+    return _with_companions(layout, columns, _ALL_OF_A_PROMPT)
 
 
 def given_names(settings: Settings) -> list[str]:
@@ -95,14 +96,15 @@ def _usual_reply(columns: Collection[str]) -> str | None:
 def _column_of_messages(columns: Columns) -> str | None:
     for name, value in columns.items():
         is_chat = holds_messages(value) if isinstance(value, list) else is_message_as_json(value)
-        if value and is_chat and name != "history" and not names.is_metadata(name):
+        precedes_prompt = name == "history" and first_of(names.PROMPTS, columns)
+        if value and is_chat and not precedes_prompt and not names.is_metadata(name):
             return name
     return None
 
 
 def _usual_layout(columns: Columns) -> Layout | None:
     if turns := first_of(names.CONVERSATIONS, columns):
-        return Layout(first_of(("chosen",), columns), turns=turns)
+        return _conversation_layout(turns, columns)
     # A `prompt` beside Alpaca's columns is often the whole formatted example.
     usual = (first_of(names.PROMPTS, columns), _usual_reply(columns))
     for prompt, reply in (names.ALPACA, usual, *names.PAIRS):
@@ -111,10 +113,16 @@ def _usual_layout(columns: Columns) -> Layout | None:
     if text := first_of(names.TEXTS, columns):
         return Layout(text)
     turns = _column_of_messages(columns)
-    return Layout(first_of(names.REPLIES, set(columns) - {turns}), turns=turns) if turns else None
+    return _conversation_layout(turns, columns) if turns else None
 
 
-def _with_companions(layout: Layout, columns: Columns, adds_passages: bool) -> Layout:
+def _conversation_layout(turns: str, columns: Columns) -> Layout:
+    """A reply in a column of its own completes the messages. Only a chosen one replaces their last."""
+    reply = first_of(names.REPLIES, set(columns) - {turns})
+    return Layout(reply if reply == "chosen" or awaits_reply(columns[turns]) else None, turns=turns)
+
+
+def _with_companions(layout: Layout, columns: Columns, more_prompt: tuple[str, ...]) -> Layout:
     """Adds the columns that belong with the prompt, the reply or the conversation."""
     taken = {name for f in (layout.prompt, layout.reply, layout.turns) for name in _columns_of(f, columns)}
     free = {name: value for name, value in columns.items() if name not in taken}
@@ -130,28 +138,35 @@ def _with_companions(layout: Layout, columns: Columns, adds_passages: bool) -> L
     )
     if not isinstance(layout.reply, RowTemplate):
         held = [name for name, value in free.items() if isinstance(value, str | list)]
-        layout = replace(layout, reasoning=next(filter(names.is_reasoning, held), None))
+        # Of several, deepseek_thinking goes with deepseek_answer.
+        words = set(names.name_words(layout.reply or ""))
+        found = filter(names.is_reasoning, held)
+        reasoning = min(found, key=lambda name: words.isdisjoint(names.name_words(name)), default=None)
+        layout = replace(layout, reasoning=reasoning)
     if not layout.prompt:
         return layout
-    more = dict.fromkeys((*names.INPUTS, *names.PASSAGES, *names.PROMPTS) if adds_passages else ())
     # A template that letters the options itself still needs an answer's position turned into its letter.
     is_lettered = isinstance(layout.prompt, str) or "lettered" in layout.prompt.source
     candidates = free if isinstance(layout.prompt, str) else columns
     return replace(
         layout,
-        more_prompt=tuple(name for name in more if name in free),
+        more_prompt=tuple(name for name in more_prompt if name in free),
         options=find_options(candidates) if is_lettered else None,
         history=first_of(("history",), free),
     )
 
 
 def _shape(layout: Layout, columns: Columns, settings: Settings, settled: bool) -> Shape:
-    names_prompt = (settings.prompt_column or settings.prompt_template) and has_given_columns(
-        columns, settings
-    )
-    layout = _with_companions(layout, columns, adds_passages=not names_prompt)
+    more = _ALL_OF_A_PROMPT
+    if isinstance(layout.prompt, RowTemplate):
+        more = ()
+    elif settings.prompt_column and has_given_columns(columns, settings):
+        # The flag chooses among prompts, and the one that it chooses still needs its context.
+        layout, more = replace(layout, prompt_is_named=True), names.CONTEXTS
+    layout = _with_companions(layout, columns, more)
     pair = (layout.prompt, layout.reply)
-    has_more = layout.systems or layout.history or first_of(names.INPUTS, layout.more_prompt)
+    has_input = not layout.prompt_is_named and first_of(names.INPUTS, layout.more_prompt)
+    has_more = layout.systems or layout.history or has_input
     joined = pair in names.JOINED and not (has_more or settings.chat_template or settings.system_prompt)
     return shape_of(replace(layout, joined=joined), columns, settled)
 

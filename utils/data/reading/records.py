@@ -22,9 +22,8 @@ Message = dict[str, Any]
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(
-        ("assistant", "gpt", "chatgpt", "bot", "model", "function_call", "tool_call"), "assistant"
-    ),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "chatbot", "ai"), "assistant"),
+    **dict.fromkeys(("model", "function_call", "tool_call"), "assistant"),
     **dict.fromkeys(
         ("tool", "observation", "function", "function_response", "tool_response", "ipython"), "tool"
     ),
