@@ -2,6 +2,8 @@
 """Supervised fine-tuning of a causal language model, with LoRA, on DeepSpeed."""
 
 import gc
+import sys
+from functools import partial
 
 from utils.console import run_and_explain, start_log
 from utils.machine.allocator import configure_torch_allocators
@@ -11,13 +13,24 @@ from utils.output.folder import check_folder, check_writable
 from utils.settings.command_line import make_parser, parse_settings
 
 
+def export(ranks: Ranks) -> None:
+    from utils.settings.export_flags import parse_export
+
+    checkpoint, settings = parse_export(sys.argv[2:])
+    start_log(ranks)
+    from utils.export_checkpoint import export_checkpoint
+
+    if ranks.is_first:
+        export_checkpoint(checkpoint, settings)
+
+
 def main(ranks: Ranks) -> None:
     settings = parse_settings()
     log = start_log(ranks)
     if settings.preview_data is not None:
-        from utils.run import preview
+        from utils import eval_only, run
 
-        log.info(preview(settings, settings.preview_data))
+        log.info((eval_only if settings.eval_only else run).preview(settings, settings.preview_data))
         return
     if settings.check:
         from utils.machine.environment import describe_environment
@@ -32,14 +45,17 @@ def main(ranks: Ranks) -> None:
     with start_device_check(settings, ranks) as device_check:
         # Imported only now, so that the checks above answer at once, and the probe's start overlaps ours.
         gc.disable()
-        from utils.run import fine_tune, prepare
+        from utils import eval_only, run
 
         gc.freeze()  # the collector need not walk these libraries again, which saves a second
         gc.enable()
-        job = prepare(settings, device_check)
+        if settings.eval_only:
+            start = partial(eval_only.evaluate_model, eval_only.prepare(settings, device_check))
+        else:
+            start = partial(run.fine_tune, run.prepare(settings, device_check))
         device = device_check.result()
-    fine_tune(job, device, ranks)
+    start(device, ranks)
 
 
 if __name__ == "__main__":
-    run_and_explain(main)
+    run_and_explain(export if sys.argv[1:2] == ["export"] else main)

@@ -30,6 +30,8 @@ def train(
     leaves the default. A data argument is a path, a Hub name, a `datasets.Dataset` or `DatasetDict`, a pandas
     DataFrame, a list of dicts, or a list of any of these. `num_gpus` is the number of ranks to start here.
 
+    With `eval_only=True` nothing is trained, and the result has each example's loss.
+
     An interrupt saves a checkpoint before KeyboardInterrupt is raised, and the same call then resumes.
 
     Raises:
@@ -59,9 +61,9 @@ def train(
     given = {"model_name_or_path": model_name_or_path, **settings}
     checked = _check(given | keywords({label: label for label in in_memory}), bool(in_memory))
     saved = {label: save_rows(label, rows, Path(checked["cache"])) for label, rows in in_memory.items()}
-    run_child(checked["values"] | json.loads(_as_json(keywords(saved))), ranks)
-    output_dir = Path(checked["output_dir"])
-    return Result.read(output_dir) if checked["trains"] else Result(output_dir)
+    chosen = run_child(checked["values"] | json.loads(_as_json(keywords(saved))), ranks)
+    output_dir = chosen or Path(checked["output_dir"])
+    return Result.read(output_dir) if checked["has_result"] else Result(output_dir)
 
 
 def _as_json(keywords: dict[str, Any]) -> str:

@@ -15,7 +15,7 @@ def check(keywords: dict[str, Any], needs_cache: bool) -> dict[str, Any]:
         answer = {
             "values": values,
             "output_dir": settings.output_dir.absolute(),
-            "trains": not settings.check and settings.preview_data is None,
+            "has_result": not settings.check and settings.preview_data is None,
         }
         if needs_cache:
             from utils.data.cache import private_folder

@@ -15,6 +15,7 @@ from step1_sft.command import training_arguments
 from step1_sft.errors import RunFailed, UserError
 
 _ERROR_FILE_VARIABLE = "STEP1_SFT_ERROR_FILE"  # utils/console.py writes a UserError's message there
+_RESULT_FILE_VARIABLE = "STEP1_SFT_RESULT_FILE"  # an evaluation writes the path of its folder there
 _POLL_SECONDS = 0.1
 _SECONDS_TO_DIE = 10
 _LINES_IN_AN_ERROR = 30
@@ -77,17 +78,20 @@ def _failure(status: int, log: Path) -> RunFailed:
     return RunFailed("\n".join([f"The run ended with exit status {status}. Its last output:", *last_lines]))
 
 
-def run_child(values: dict[str, Any], ranks: int) -> None:
-    """Returns if the run ends well. However it ends, none of its processes is left."""
+def run_child(values: dict[str, Any], ranks: int) -> Path | None:
+    """Returns if the run ends well, with its folder if it chose one. None of its processes is ever left."""
     import yaml
 
     with tempfile.TemporaryDirectory(prefix="step1-sft-") as name:
-        config, log, error = (Path(name, file) for file in ("keywords.yaml", "log", "error"))
+        config, log, error, result = (
+            Path(name, file) for file in ("keywords.yaml", "log", "error", "result")
+        )
         # A file, since a command line is public, limited in length, and takes "-x" for a flag.
         config.write_text(yaml.safe_dump(values), "utf-8")
         supervisor = [sys.executable, "-P", str(Path(__file__).with_name("supervisor.py"))]
         trainer = [sys.executable, *training_arguments(["--config", str(config)], ranks)]
         variables = {_ERROR_FILE_VARIABLE: str(error), "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
+        variables[_RESULT_FILE_VARIABLE] = str(result)
         with log.open("ab") as writing, log.open("rb") as reading:
             child = subprocess.Popen(
                 [*supervisor, str(os.getpid()), name, *trainer],
@@ -103,3 +107,4 @@ def run_child(values: dict[str, Any], ranks: int) -> None:
             raise UserError(error.read_text("utf-8"))
         if child.returncode:
             raise _failure(child.returncode, log)
+        return Path(os.fsdecode(result.read_bytes())) if result.exists() else None

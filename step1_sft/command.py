@@ -17,6 +17,8 @@ APP = _HERE / "app" if (_HERE / "app").is_dir() else _HERE.parent
 USAGE = """\
 step1-sft [--num_gpus N] FLAGS   fine-tune, on N GPUs of this machine
 step1-sft prompt_eval FLAGS      compare two models' answers
+step1-sft export CHECKPOINT --output_dir DIR
+                                 save a checkpoint as a finished model
 """
 
 
@@ -52,6 +54,8 @@ def training_arguments(flags: list[str], ranks: int) -> list[str]:
 def python_arguments(arguments: list[str]) -> list[str]:
     if arguments[:1] == ["prompt_eval"]:
         return [str(APP / "prompt_eval.py"), *arguments[1:]]
+    if arguments[:1] == ["export"]:
+        return training_arguments(arguments, ranks=1)
     parser = argparse.ArgumentParser("step1-sft", USAGE, add_help=False, allow_abbrev=False)
     parser.add_argument("--num_gpus", type=int, default=1)
     given, flags = parser.parse_known_args(arguments)

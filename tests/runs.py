@@ -15,13 +15,15 @@ import psutil
 import pytest
 import torch
 
-from utils import run
+from utils import eval_only, run
 from utils.console import end_process
 from utils.errors import Stopped
+from utils.export_checkpoint import export_checkpoint
 from utils.machine.device_check import Device
 from utils.machine.ranks import Ranks
 from utils.output import curves, folder
 from utils.settings.command_line import parse_settings
+from utils.settings.export_flags import parse_export
 from utils.training.distributed import init_distributed
 from utils.training.reporting import Reporter
 from utils.training.trainer import Trainer
@@ -49,6 +51,8 @@ def train_here(*flags, draw=False, strict=False, auto_dtype="fp32"):
     Unless `strict`, a finished result is replaced without --overwrite_output_dir.
     """
     settings = parse_settings(["--dtype", "fp32", *map(str, flags)])
+    if settings.eval_only:
+        return _evaluate_here(settings)
     with (
         patch.object(run, "init_distributed", lambda *_: nullcontext(comm())),
         nullcontext() if strict else patch.object(folder, "_refuse_finished"),
@@ -58,6 +62,23 @@ def train_here(*flags, draw=False, strict=False, auto_dtype="fp32"):
         run.fine_tune(run.prepare(settings, _NoProbe()), device, comm().ranks)
     summary = settings.output_dir / "summary.json"
     return json.loads(summary.read_text()) if comm().ranks.is_first and summary.exists() else None
+
+
+def _evaluate_here(settings):
+    folder.check_folder(settings)
+    with patch.object(eval_only, "init_distributed", lambda *_: nullcontext(comm())):
+        device = Device(DEVICE, 0, "test", settings.dtype)
+        eval_only.evaluate_model(eval_only.prepare(settings, _NoProbe()), device, comm().ranks)
+    summaries = settings.output_dir.glob("evaluation*/summary.json") if comm().ranks.is_first else ()
+    newest = max(summaries, key=lambda path: (len(path.parent.name), path), default=None)
+    return newest and json.loads(newest.read_text())
+
+
+def export_here(*arguments):
+    checkpoint, settings = parse_export(list(map(str, arguments)))
+    with patch.object(curves, "make_figure"):
+        export_checkpoint(checkpoint, settings)
+    return json.loads((settings.output_dir / "summary.json").read_text())
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """One checkpoint on disk: safetensors and JSON, complete or absent, and the same under every layout."""
 
+import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,11 +12,13 @@ from torch import Tensor
 
 from utils.atomic import PARTIAL, atomic_folder, checksum
 from utils.errors import UserError
+from utils.settings.adapter_config import CHECKPOINT_TEMPLATE
 from utils.writing import write_tensors
 
 VERSION = 1
 SHARD_BYTES = 2**28  # the most that saving holds in host memory, besides one tensor
 _MANIFEST, _STATE = "manifest.json", "state.json"
+WEIGHT, BEST = "weight/", "best/"  # how tensors' names begin: for the checkpoint's step, and for --keep_best
 
 
 def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
@@ -31,8 +34,12 @@ def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]
     yield shard
 
 
-def write_checkpoint(path: Path, state: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> None:
+def write_checkpoint(
+    path: Path, state: dict[str, Any], tensors: Iterable[tuple[str, Tensor]], template: str | None = None
+) -> None:
     with atomic_folder(path, path.with_suffix(PARTIAL)) as partial:
+        if template:
+            (partial / CHECKPOINT_TEMPLATE).write_bytes(template.encode())
         for number, shard in enumerate(_shards(tensors), start=1):
             write_tensors(shard, partial / f"tensors-{number:05}.safetensors")
         (partial / _STATE).write_text(json.dumps(state))
@@ -56,6 +63,10 @@ def find_damage(path: Path) -> str | None:
     except (ValueError, KeyError, TypeError):
         return f"{_MANIFEST} is garbled"
     return None
+
+
+def fingerprint(path: Path) -> str:
+    return hashlib.sha256((path / _MANIFEST).read_bytes()).hexdigest()[:16]
 
 
 def _tensor_files(path: Path) -> list[Path]:

@@ -16,6 +16,7 @@ from utils.data.prepare import PreparedData, prepare_data
 from utils.data.preview import render_preview
 from utils.data.tokenizing.tokenizer import load_tokenizer, new_token_ids
 from utils.errors import UserError
+from utils.export_checkpoint import with_whole_model
 from utils.machine import memory
 from utils.machine.device_check import Device, DeviceCheck
 from utils.machine.memory_plan import ModelSize
@@ -32,19 +33,21 @@ from utils.model.transforms.trainable import Choices, choose, trains_adapters_on
 from utils.output.curves import draw_curves
 from utils.output.export import Result, bytes_to_save, export, files_to_save
 from utils.output.folder import OutputFolder, check_space
+from utils.output.model_card import write_cards
 from utils.output.ownership import SETTINGS, SUMMARY
 from utils.output.settings_file import write_settings
 from utils.output.staging import staged
 from utils.settings import Settings
 from utils.training.already_merged import refuse_merged_adapter
+from utils.training.best import BestWeights, check_keeping_best, report_best
 from utils.training.checkpoints import Checkpoints, Resumed, claim_output
 from utils.training.distributed import Communicator, init_distributed
 from utils.training.engine import check_config, partitioner, start_engine, stop_engine
 from utils.training.engine_config import Config, make_config, read_overlay
 from utils.training.loop import TrainingLoop, refuse_zero_rate
 from utils.training.planning import Planning, plan_memory
-from utils.training.reporting import Reporter
-from utils.training.save_and_restore import restore_optimizer, restore_weights
+from utils.training.reporting import Reporter, figures
+from utils.training.save_and_restore import restore_best, restore_optimizer, restore_weights, trainable
 from utils.training.startup_checks import Fp16Overflow, run_startup_checks
 from utils.training.stopping import Stopping
 from utils.training.trackers import tracker_names
@@ -106,12 +109,14 @@ def _config_and_tokenizer(settings: Settings) -> tuple[Any, Any]:
 
 
 def preview(settings: Settings, count: int) -> str:
+    settings = with_whole_model(settings)
     config, tokenizer = _config_and_tokenizer(settings)
     return render_preview(prepare_data(settings, tokenizer, position_limit(config)), tokenizer, count)
 
 
 def prepare(settings: Settings, device_check: DeviceCheck) -> Job:
     tracker_names(settings)
+    settings = with_whole_model(settings)
     config, tokenizer = _config_and_tokenizer(settings)
     loaded = build_meta_model(config, settings)
     choices = Choices(trains_adapters_only(loaded.model, settings))
@@ -138,7 +143,11 @@ def _measure(job: Job, resumed: Resumed | None) -> ModelSize:
 def _set_up(run: Run, dtype: str) -> Setup:
     settings, earlier = run.job.settings, run.checkpoints.earlier_plan(dtype)
     overlay = read_overlay(settings, dtype, run.comm.ranks.world_size)
-    planning = plan_memory(settings, run.size, run.job.data, run.steps, DTYPES[dtype], run.comm, earlier)
+    size = run.size
+    if settings.keeps_best and run.comm.device.type == "cpu":  # there, the best weights take the same memory
+        share = 4 * size.trainable // run.comm.ranks.world_size
+        size = replace(size, frozen=size.frozen + share // DTYPES[dtype].itemsize)
+    planning = plan_memory(settings, size, run.job.data, run.steps, DTYPES[dtype], run.comm, earlier)
     config = make_config(settings, planning.plan, run.size.trainable, overlay)
     check_config(config)
     return Setup(dtype, planning, config)
@@ -176,7 +185,7 @@ def _train(run: Run, setup: Setup) -> tuple[TransformedModel, dict[str, Any]]:
     settings, data, comm, checkpoints = run.job.settings, run.job.data, run.comm, run.checkpoints
     dtype, planning, resumed = DTYPES[setup.dtype], setup.planning, checkpoints.resumed
     transformed = _load(run)
-    trainable = sum(group.size for group in transformed.groups)
+    parameters = sum(group.size for group in transformed.groups)
     transformed.place(
         Placement(dtype, comm.device, partitioner(setup.engine_config), planning.plan.prepacked)
     )
@@ -189,6 +198,7 @@ def _train(run: Run, setup: Setup) -> tuple[TransformedModel, dict[str, Any]]:
     state = TrainState(run.steps, transformed.choices, setup.dtype, setup.overflows_fp16)
     if resumed:
         state.restore(resumed.state["history"])
+    best = BestWeights(trainable(transformed.model), comm) if settings.keeps_best else None
     with fast_cpu_dropout(comm.device):
         try:
             run_startup_checks(trainer, data, run.steps * planning.work.step_tokens, settings.compile)
@@ -196,19 +206,25 @@ def _train(run: Run, setup: Setup) -> tuple[TransformedModel, dict[str, Any]]:
             stop_engine(engine, optimizer)
             raise
         restore_optimizer(checkpoints, trainer, optimizer)
-        checkpoints.begin(trainable, run.result_bytes)
+        if best:
+            restore_best(checkpoints, state, best)
+        checkpoints.begin(parameters, run.result_bytes)
         with Reporter(settings, state, run.output) as reporter:
             if run.output:
                 write_settings(_as_begun(run, transformed.choices), run.output.work / SETTINGS)
-            TrainingLoop(trainer, optimizer, data, state, reporter, checkpoints).run()
-    figures = {
+            TrainingLoop(trainer, optimizer, data, state, reporter, checkpoints, best).run()
+    saved_step = report_best(state, settings.keeps_best) if comm.ranks.is_first else None
+    summary = {
         "train_examples": len(data.train),
         "eval_examples": len(data.eval),
-        "trainable_parameters": trainable,
+        "trainable_parameters": parameters,
         "dtype": setup.dtype,
         "predicted_memory_bytes": planning.predicted_bytes,
         "peak_memory_bytes": comm.all_reduce_max(memory.peak_bytes(comm.device)),
-        **reporter.figures(),
+        **figures(state),
+        "saved_step": saved_step,
+        "stopped_early": state.step < state.steps,
+        "seconds_to_first_step": reporter.seconds_to_first_step,
         "packed": objective.packed,
         "shared_prefixes": objective.shares_prefixes,
         "chunked_loss": objective.chunked,
@@ -219,8 +235,10 @@ def _train(run: Run, setup: Setup) -> tuple[TransformedModel, dict[str, Any]]:
     }
     objective.set_packed(False)
     stop_engine(engine, optimizer)
+    if best:
+        best.put_back()
     transformed.release()
-    return transformed, figures
+    return transformed, summary
 
 
 def _as_begun(run: Run, choices: Choices) -> Settings:
@@ -253,9 +271,11 @@ def _save(run: Run, transformed: TransformedModel, summary: dict[str, Any]) -> N
     run.checkpoints.make_room(run.result_bytes)
     started = time.perf_counter()
     with staged(output) if output else nullcontext() as folder:
-        saved = export(Result(transformed, job.tokenizer, job.data.stop_token_ids, job.settings), folder)
+        result = Result(transformed, job.tokenizer, job.data.stop_token_ids, job.settings)
+        saved = export(result, folder)
         if output and folder:
             draw_curves(output.work, folder)
+            write_cards(result, summary, folder, output)
             summary |= saved.figures | {"save_seconds": time.perf_counter() - started}
             summary["peak_memory_bytes"] = max(
                 summary["peak_memory_bytes"], memory.peak_bytes(run.comm.device)
@@ -294,6 +314,7 @@ def fine_tune(job: Job, device: Device, ranks: Ranks) -> None:
         checkpoints = Checkpoints(settings, data, output, comm)
         resumed = checkpoints.find(job.meta.choices.adapters_only)
         run = Run(job, steps, _measure(job, resumed), comm, checkpoints, stopping)
+        check_keeping_best(settings, data, run.size.trainable, comm)
         if run.output:
             check_space(run.output, run.result_bytes, resuming=bool(resumed))
         # Trained weights might pass the start-up check, and then overflow on other examples.

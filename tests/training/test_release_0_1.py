@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.resuming import checkpoints_in, contents
-from tests.runs import ROOT, logged, stop_in, train_here
+from tests.runs import ROOT, export_here, logged, stop_in, train_here
 from utils.errors import UserError
 from utils.output.recipe_log import claim_log
 from utils.settings.command_line import parse_settings
@@ -67,7 +67,7 @@ def test_other_evaluation_data_is_only_logged_and_only_for_that_release(caplog):
         train_here(*flags_of("eot"))
 
 
-@pytest.mark.parametrize("name", ["eot", "scope"])
+@pytest.mark.parametrize("name", ["eot", "scope", "full"])
 def test_the_advice_for_other_training_tokens_works(name):
     shutil.copytree(name, "measured")
     train_here(*flags_of(name), "--output_dir", "measured", "--eval_steps", 2)
@@ -79,10 +79,23 @@ def test_the_advice_for_other_training_tokens_works(name):
     assert start == pytest.approx(logged(Path("measured"), "eval_loss")[1], rel=1e-5)
 
 
-def test_full_fine_tuning_with_other_tokens_is_sent_to_that_release():
-    drop_a_row("data/train.jsonl")
-    with pytest.raises(UserError, match=r"finish the run with release 0\.1\.0"):
-        train_here(*flags_of("full"))
+@pytest.mark.parametrize("name", RUNS)
+def test_a_checkpoint_is_exported_and_evaluated_without_its_data(name):
+    shutil.copytree(name, "measured")
+    train_here(*flags_of(name), "--output_dir", "measured", "--eval_steps", 2)
+    checkpoint, loss = f"{name}/checkpoints/step-000002", logged(Path("measured"), "eval_loss")[1]
+    export_here(checkpoint, "--output_dir", "with-data")
+    assert "sft_format" in Path("with-data/tokenizer_config.json").read_text()
+    Path("data").rename("moved")
+    assert export_here(checkpoint, "--output_dir", "exported")["saved_step"] == 2
+    for model in (checkpoint, "exported"):
+        summary = train_here("--eval_only", "--model_name_or_path", model, "--data_path", "moved")
+        assert summary["evaluations"][0]["loss"] == pytest.approx(loss, rel=1e-5)
+    Path(name, "settings.yaml").unlink()
+    with pytest.raises(UserError, match="--model_name_or_path BASE"):
+        export_here(checkpoint, "--output_dir", "alone")
+    export_here(checkpoint, "--output_dir", "alone", "--model_name_or_path", "base")
+    assert contents(Path("alone"))["model.safetensors"] == contents(Path("exported"))["model.safetensors"]
 
 
 def test_a_result_is_known_as_a_runs_own():

@@ -5,6 +5,7 @@ import tempfile
 from array import array
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -61,9 +62,10 @@ class Builder:
             added = [self._add_source(*each, writers) for each in zip(sources, files, limits, strict=True)]
             writers[_EVAL].keep(np.concatenate([self._check_overlap(*each) for each in added]))
             report = [line for tally, _ in added for line in tally.lines()]
-            if not writers[_TRAIN] or (self._settings.eval_data_path and not writers[_EVAL]):
-                nothing = "evaluate on" if writers[_TRAIN] else "learn from"
-                raise UserError(f"The data leaves nothing to {nothing}.", "\n".join(report))
+            if not writers[_TRAIN] and not self._settings.eval_only:
+                raise UserError("The data leaves nothing to learn from.", "\n".join(report))
+            if not writers[_EVAL] and (self._settings.eval_data_path or self._settings.eval_only):
+                raise UserError("The data leaves nothing to evaluate on.", "\n".join(report))
             largest = [writer.save(folder, part) for part, writer in zip(PARTS, writers, strict=True)]
         report += [f"Note: {note}" for note in self._writer.notes()]
         names = {"sources": list(self._sources), "files": list(self._eval_files)}
@@ -93,6 +95,10 @@ class Builder:
         train_rows = sum(file.rows for file in files[: len(source.train)])
         needs_eval = not self._settings.eval_data_path
         selection = select_rows(source, train_rows, rows - train_rows, self._settings.seed, needs_eval)
+        if self._settings.eval_only and needs_eval:
+            origin = f"its {source.eval_split} split" if source.eval_split else "it has no evaluation split"
+            origin = selection.eval_origin if source.train else origin
+            selection = replace(selection, train=selection.train[:0], eval_origin=origin)
         parts, positions = np.full(rows, -1, dtype=np.int8), np.zeros(rows)
         for part, chosen in enumerate((selection.train, selection.eval)):
             parts[chosen] = part

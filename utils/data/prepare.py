@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +34,7 @@ KEYED_FLAGS = (
     "train_on",
     "add_eot_token",
     "chat_template",
+    "eval_only",
 )
 
 
@@ -44,6 +45,11 @@ class PreparedData:
     largest_token_id: int
     stop_token_ids: tuple[int, ...]  # the tokens that end a reply in this data; first, an ordinary last one
     report: tuple[str, ...]
+    tokenizer_state: dict[str, Any] = field(default_factory=dict)  # what the data made of the tokenizer
+
+
+def restore_tokenizer_state(tokenizer: "PreTrainedTokenizerBase", state: dict[str, Any]) -> None:
+    tokenizer.chat_template, tokenizer.init_kwargs["sft_format"] = state["chat_template"], state["sft_format"]
 
 
 def prepare_data(
@@ -61,8 +67,11 @@ def prepare_data(
     folder = private_folder(settings.data_output_path)
     sources = find_sources(settings, folder)
     limits = [settings.max_seq_len or _default_length(source, position_limit) for source in sources]
-    longest = max(limit for source, limit in zip(sources, limits, strict=True) if source.train)
-    limits = [limit if source.train else longest for source, limit in zip(sources, limits, strict=True)]
+    if settings.eval_only:
+        sources = list(map(_for_evaluation, sources))
+    else:
+        longest = max(limit for source, limit in zip(sources, limits, strict=True) if source.train)
+        limits = [limit if source.train else longest for source, limit in zip(sources, limits, strict=True)]
     fallback = built_in_template(HUMAN_ASSISTANT, tokenizer, end_token_id(tokenizer, settings))
     template = tokenizer.chat_template or fallback
     contents = _contents(sources)
@@ -87,14 +96,22 @@ def prepare_data(
     elif settings.chat_template:
         report.append("Note: --chat_template is saved with the model, but no row is a conversation to use it")
     kept = held.first(settings.max_eval_examples)
+    counts = f"{len(train):,} train examples ({len(train.tokens):,} tokens) and {len(kept):,}"
     report.append(
-        f"{len(train):,} train examples ({len(train.tokens):,} tokens) and {len(kept):,} for evaluation"
+        (f"{len(kept):,} examples for evaluation" if settings.eval_only else f"{counts} for evaluation")
         + (f" (of {len(held):,}, by --max_eval_examples)" if len(kept) < len(held) else "")
         + (", from the cache" if cached else "")
     )
-    return PreparedData(
-        train, kept, facts["largest_token_id"], tuple(facts["stop_token_ids"]), tuple(map(printable, report))
-    )
+    state = {"chat_template": tokenizer.chat_template, "sft_format": tokenizer.init_kwargs["sft_format"]}
+    lines = tuple(map(printable, report))
+    return PreparedData(train, kept, facts["largest_token_id"], tuple(facts["stop_token_ids"]), lines, state)
+
+
+def _for_evaluation(source: Source) -> Source:
+    """Its evaluation split, or all its rows if it has none. A named set may cut one from its train split."""
+    if source.train and source.named and not source.named.eval_split:
+        return source
+    return replace(source, train=[], eval=source.eval or source.train, train_split=None)
 
 
 def _default_length(source: Source, position_limit: int | None) -> int:

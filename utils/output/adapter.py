@@ -8,6 +8,7 @@ from utils.model.tensor_names import PublishedClass
 from utils.model.transforms.base import PeftAdapter
 from utils.model.transforms.pipeline import TransformedModel
 from utils.settings.adapter_config import CONFIG_NAME
+from utils.settings.hub_names import hub_snapshot
 from utils.writing import write_json, write_tensors
 
 
@@ -30,9 +31,16 @@ def gather_adapter(transformed: TransformedModel, keeps_tensors: bool) -> PeftAd
     return _for_class(adapter, published) if published else adapter
 
 
+def _base_model(name: str) -> dict[str, str]:
+    if not Path(name).is_dir():
+        return {"base_model_name_or_path": name}
+    if (snapshot := hub_snapshot(name)) and snapshot.is_whole:
+        return {"base_model_name_or_path": snapshot.name, "revision": snapshot.revision}
+    return {"base_model_name_or_path": str(Path(name).resolve())}
+
+
 def save_adapter(adapter: PeftAdapter, base_name: str, folder: Path) -> None:
-    base = str(Path(base_name).resolve()) if Path(base_name).is_dir() else base_name
-    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base}
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM"} | _base_model(base_name)
     folder.mkdir()
     tensors = {PEFT_PREFIX + name: tensor for name, tensor in adapter.tensors.items()}
     write_tensors(tensors, folder / WEIGHTS_NAME, adapter.metadata)

@@ -10,7 +10,7 @@ CHECKPOINTS = "checkpoints"
 DAMAGED = ".damaged"
 FINISHED, DIVERGED = "finished", "diverged"  # empty files that say how the run ended
 _FOLDER = re.compile(r"step-(\d{6,})(\.partial|\.damaged)?")
-_FILE = re.compile(r"tensors-\d{5}\.safetensors|state\.json|manifest\.json|\.tmp\w+")
+_FILE = re.compile(r"tensors-\d{5}\.safetensors|state\.json|manifest\.json|chat_template\.jinja|\.tmp\w+")
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:

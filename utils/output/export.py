@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from utils.data.tokenizing.prompt_form import recall_system_prompt
 from utils.machine.memory_plan import ModelSize
 from utils.model.base_model import BaseModel
 from utils.model.loading import DTYPES
@@ -103,7 +104,8 @@ def _export_adapter(result: Result, folder: Path | None) -> None:
     if folder is None:
         return
     save_adapter(adapter, settings.model_name_or_path, folder)
-    if settings.save_adapter_only or "trainable_token_indices" in adapter.config or result.tokenizer_changes:
+    has_own = result.tokenizer_changes or recall_system_prompt(result.tokenizer)
+    if settings.save_adapter_only or "trainable_token_indices" in adapter.config or has_own:
         _copy(tokenizer_files(result.base.side_files), folder)
         update_tokenizer_files(folder, result.tokenizer, result.tokenizer_changes)
         name_tokenizer_class(folder, result.tokenizer)

@@ -125,12 +125,20 @@ def refuse_collisions(paths: Collection[Path]) -> None:
         )
 
 
-def _refuse_finished(folder: Path) -> None:
-    cure = "Choose another --output_dir, or add --overwrite_output_dir to replace it."
+def _refuse_finished(settings: Settings) -> None:
+    folder = settings.output_dir
     if weights := model_files(folder) & (weight_files(folder) | weight_files(folder / ADAPTER)):
-        raise UserError(f"{folder} already holds a model ({max(weights).relative_to(folder)}).", cure)
-    if checkpoints.has_mark(folder, checkpoints.FINISHED):
-        raise UserError(f"{folder} holds the checkpoints of a run that has finished.", cure)
+        problem = f"{folder} already holds a model ({max(weights).relative_to(folder)})."
+    elif checkpoints.has_mark(folder, checkpoints.FINISHED):
+        problem = f"{folder} holds the checkpoints of a run that has finished."
+    else:
+        return
+    from utils.output.going_on import command_to_go_on  # importing yaml would slow --help
+
+    cure = "Choose another --output_dir, or add --overwrite_output_dir to replace it."
+    if command := command_to_go_on(settings):
+        cure += f"\nTo train it further, with a new optimizer and schedule, run:\n  {command}"
+    raise UserError(problem, cure)
 
 
 def _choose_place(settings: Settings) -> OutputFolder:
@@ -141,7 +149,7 @@ def _choose_place(settings: Settings) -> OutputFolder:
                 return OutputFolder(folder, work)
         # Release 0.1.0, killed while it moved its model in, left half of one.
         if not settings.check and not (folder / REPLACED in own and not (folder / RECORD).exists()):
-            _refuse_finished(folder)
+            _refuse_finished(settings)
     has_earlier = model_files(folder) or checkpoints.checkpoint_steps(folder) or folder / SUMMARY in own
     return OutputFolder(folder, folder / ASIDE if has_earlier else folder)
 
@@ -207,6 +215,8 @@ def check_folder(settings: Settings, is_first: bool = True, config: Path | None 
     folder = settings.output_dir
     refuse_input_as_output(settings)
     check_writable(folder, "--output_dir")
+    if settings.eval_only:  # it only adds a new folder, also beside a run that is training
+        return
     if os.path.lexists(folder / _LOCK) or was_interrupted(folder):
         with locked(folder):
             pass

@@ -59,7 +59,10 @@ def refuse_input_as_output(settings: Settings) -> None:
         real, identity = _real(path), _identity(path)
         # Making the output folder would turn a Hub name into the name of a local folder.
         shadowed = identity is None and not path.is_absolute() and output.is_relative_to(real)
-        if real == output or shadowed or (identity and identity == _identity(output)):
+        is_same = real == output or bool(identity and identity == _identity(output))
+        # An evaluation may go beside the result that it is of, but not among the data.
+        is_evaluated = settings.eval_only and identity and flag.removeprefix("--") not in DATA_FLAGS
+        if (is_same or shadowed) and not is_evaluated:
             raise UserError(f"--output_dir {settings.output_dir} is also an input: {flag} {path}.", _CURE)
         if identity is None and real.parent == output:
             for name in (name for name in (METRICS, SUMMARY) if fnmatch(name, path.name)):

@@ -14,7 +14,7 @@ from utils.output.ownership import SETTINGS_HEADING
 from utils.settings import Settings
 
 # These describe one launch and not the run. Repeating a run must not overwrite its result unasked.
-_NOT_WRITTEN = ("local_rank", "overwrite_output_dir", "check", "preview_data")
+_NOT_WRITTEN = ("local_rank", "overwrite_output_dir", "check", "preview_data", "eval_only")
 
 
 def _portable(name: str, value: Any) -> Any:

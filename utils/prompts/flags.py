@@ -58,7 +58,12 @@ def make_parser() -> Parser:
     )
     add = parser.add_argument
     add("--model_name_or_path_baseline", required=True, metavar="MODEL", help="a Hub name or a folder")
-    add("--model_name_or_path_finetune", required=True, metavar="MODEL", help="the same, or an adapter")
+    add(
+        "--model_name_or_path_finetune",
+        required=True,
+        metavar="MODEL",
+        help="the same, an adapter or a checkpoint",
+    )
     add("--prompts", type=Path, metavar="FILE", help="a .txt file of one a line, or a data file of prompts")
     add("--language", choices=BUILT_IN, default="English", help="of the built-in prompts (default: English)")
     add(

@@ -15,8 +15,6 @@ from utils.errors import UserError
 from utils.model.configuration import position_limit
 from utils.model.loading import DTYPES, check_token_ids, load_model
 from utils.model.transforms.base import Placement
-from utils.model.transforms.pipeline import TransformedModel
-from utils.model.transforms.trainable import Choices
 from utils.prompts.flags import PromptEvalFlags
 from utils.prompts.generator import TextGenerator
 
@@ -36,13 +34,7 @@ def _load(generator: TextGenerator, dtype_name: str, device: torch.device) -> An
     dtype = DTYPES.get(dtype_name, torch.float32 if slow else model.dtype)
     if getattr(generator.config, "quantization_config", None) and not generator.settings.init_adapter:
         return model.eval()  # transformers has placed it, and its tensors take no other dtype
-    model.requires_grad_(False)
-    # An adapter of release 0.1.0 holds whole embeddings, which may have grown by its end token.
-    stops = recall_form(generator.tokenizer)[1] if generator.settings.init_adapter else []
-    grown = [token for token in stops if token >= len(model.get_input_embeddings().weight)]
-    TransformedModel(loaded, generator.settings, Choices(adapters_only=True), grown).place(
-        Placement(dtype, device)
-    )
+    generator.place(generator.transform(loaded), Placement(dtype, device))
     return model.eval()
 
 

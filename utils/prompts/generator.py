@@ -1,7 +1,6 @@
 """A model to be asked: where its parts are, and how it wants a prompt written."""
 
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 from utils.data.reading.records import Conversation, Text, Unusable, as_transcript, asks_already
@@ -9,46 +8,18 @@ from utils.data.tokenizing.adapt import Adapter
 from utils.data.tokenizing.encode import begin_tokens
 from utils.data.tokenizing.prompt_form import FORMS, PLACE, recall_form
 from utils.data.tokenizing.template import Template
-from utils.data.tokenizing.tokenizer import load_tokenizer
 from utils.errors import UserError
-from utils.model.configuration import load_config, position_limit
-from utils.model.initial_adapter import read_adapter, was_trained_in_4bit
-from utils.model.load_failures import explain_loading
+from utils.model.configuration import position_limit
+from utils.model.trained import TrainedModel, find_trained
 from utils.prompts.flags import PromptEvalFlags
 from utils.prompts.questions import Prompt, as_conversation, last_turn
 from utils.settings import Settings
-from utils.settings.adapter_config import (
-    CONFIG_NAME,
-    find_adapter,
-    read_adapter_config,
-    with_adapter_settings,
-)
 
 
 @dataclass(frozen=True)
-class TextGenerator:
+class TextGenerator(TrainedModel):
     name: str
-    settings: Settings  # those that would load it for training
-    config: Any
-    tokenizer: Any
     form: str | None  # None if nothing tells
-
-
-def _on_its_base(adapter: Path, settings: Settings) -> Settings:
-    base = read_adapter_config(adapter).get("base_model_name_or_path")
-    if not isinstance(base, str) or not base or (Path(base).is_absolute() and not Path(base).is_dir()):
-        raise UserError(
-            f"The base model of the adapter in {adapter}, {base!r}, is not there.",
-            f"Correct base_model_name_or_path in its {CONFIG_NAME}.",
-        )
-    read_adapter(adapter)  # so that a damaged one is refused before the other model has answered
-    return replace(
-        settings,
-        model_name_or_path=base,
-        only_optimize_lora=True,
-        load_in_4bit=was_trained_in_4bit(adapter),
-        **with_adapter_settings({"init_adapter": adapter}),
-    )
 
 
 def find_generator(name: str, options: PromptEvalFlags) -> TextGenerator:
@@ -58,15 +29,12 @@ def find_generator(name: str, options: PromptEvalFlags) -> TextGenerator:
         add_eot_token=options.add_eot_token,
         trust_remote_code=options.trust_remote_code,
     )
-    if not Path(name, "config.json").is_file() and (adapter := find_adapter(Path(name))):
-        settings = _on_its_base(adapter, settings)
-    config = load_config(settings)
-    with explain_loading(name):
-        tokenizer = load_tokenizer(settings)
+    trained = find_trained(settings)
+    tokenizer = trained.tokenizer
     form = recall_form(tokenizer)[0] or (FORMS["chat"] if tokenizer.chat_template else None)
     if options.prompt_format == "chat" and not tokenizer.chat_template:
         raise UserError(f"{name} has no chat template.", "Choose another --prompt_format.")
-    return TextGenerator(name, settings, config, tokenizer, FORMS.get(options.prompt_format, form))
+    return TextGenerator(**vars(trained), name=name, form=FORMS.get(options.prompt_format, form))
 
 
 def _through_template(asked: Conversation, tokenizer: Any) -> str:

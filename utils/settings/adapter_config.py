@@ -26,6 +26,7 @@ _VARIANTS = (
 )
 _STARTS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
 _CHECKPOINT_STATE = "state.json"
+CHECKPOINT_TEMPLATE = "chat_template.jinja"  # a copy of the file of --chat_template
 
 
 def find_adapter(folder: Path) -> Path | None:
@@ -53,12 +54,29 @@ def _read_json(path: Path) -> Any:
         raise UserError(f"{path} cannot be read: {error}") from error
 
 
-def checkpoint_flags(folder: Path) -> dict[str, Any]:
-    """The settings of the run that wrote the checkpoint."""
+def last_checkpoint(output_dir: Path) -> Path | None:
+    states = output_dir.glob(f"checkpoints/step-*[0-9]/{_CHECKPOINT_STATE}")
+    return max((state.parent for state in states), default=None)
+
+
+def checkpoint_state(folder: Path) -> dict[str, Any]:
     state = _read_json(folder / _CHECKPOINT_STATE)
     if not (isinstance(state, dict) and isinstance(state.get("run"), dict)):
         raise UserError(f"{folder} is neither an adapter nor a checkpoint of this program.")
-    return {name.removeprefix("--"): value for name, value in state["run"].items()}
+    return state
+
+
+def checkpoint_flags(folder: Path) -> dict[str, Any]:
+    """The settings that a resumed run may not change."""
+    return {name.removeprefix("--"): value for name, value in checkpoint_state(folder)["run"].items()}
+
+
+def checkpoint_template(folder: Path) -> Path | None:
+    """The --chat_template that gives the tokens of the checkpoint's run."""
+    if (folder / CHECKPOINT_TEMPLATE).is_file():
+        return folder / CHECKPOINT_TEMPLATE
+    name = checkpoint_state(folder).get("settings", {}).get("chat_template")
+    return Path(name) if name else None
 
 
 def started_from(checkpoint: Path) -> Path | None:
@@ -77,7 +95,7 @@ def _checkpoint_config(folder: Path) -> dict[str, Any]:
     if not flags.get("lora_dim"):
         raise UserError(
             f"{folder} is the checkpoint of a run without LoRA, so it holds no adapter.",
-            "Resume that run with the flags, the data and the release that it began with.",
+            "Give it as --model_name_or_path instead.",
         )
     config = {key: flags[key] for key in ("lora_alpha", "use_rslora", "lora_dropout") if key in flags}
     # A checkpoint stores a tied weight once.
@@ -118,11 +136,11 @@ def with_adapter_settings(given: dict[str, Any]) -> dict[str, Any]:
     named = given["init_adapter"]
     folder = named if is_checkpoint(named) else find_adapter(named)
     if folder is None:
-        checkpoints = sorted(named.glob(f"checkpoints/step-*[0-9]/{_CHECKPOINT_STATE}"))
+        last = last_checkpoint(named)
         raise UserError(
             f"--init_adapter {named} has no {CONFIG_NAME}.",
-            f"To go on from the last checkpoint in it, give {checkpoints[-1].parent}."
-            if checkpoints
+            f"To go on from the last checkpoint in it, give {last}."
+            if last
             else "Give the folder of a PEFT adapter, or a LoRA run's output folder or checkpoint.",
         )
     config = read_adapter_config(folder)
@@ -136,4 +154,7 @@ def with_adapter_settings(given: dict[str, Any]) -> dict[str, Any]:
                 f"--{name} is {given[name]}, but the adapter in {folder} was made with {value}.",
                 f"Leave out --{name}, or give the adapter's value.",
             )
-    return {"lora_dropout": config["lora_dropout"]} | given | own | {"init_adapter": folder}
+    defaults = {"lora_dropout": config["lora_dropout"]}
+    if is_checkpoint(folder) and (template := checkpoint_template(folder)):
+        defaults["chat_template"] = template
+    return defaults | given | own | {"init_adapter": folder}

@@ -79,5 +79,22 @@ def describe(flag: Field[Any]) -> str:
     return flag.metadata["help"] + (f" (default: {flag.default})" if has_default else "")
 
 
+def as_flags(settings: Settings) -> list[str]:
+    """The words of a command line that gives these settings."""
+    words = []
+    for flag in fields(Settings):
+        name, value = flag.name, getattr(settings, flag.name)
+        if value == flag.default or name == "local_rank":
+            continue
+        if isinstance(value, bool):
+            words.append(f"--{name}" if value else f"--no-{name}")
+        elif "nargs" in flag.metadata:
+            words += [f"--{name}", *value]
+        else:
+            text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+            words += [f"--{name}={text}"] if text.startswith("-") else [f"--{name}", text]
+    return words
+
+
 def parse_settings(arguments: Sequence[str] | None = None) -> Settings:
     return make_settings(with_config(vars(make_parser().parse_args(arguments))))

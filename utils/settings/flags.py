@@ -32,7 +32,7 @@ RATE = number(float, 0, 1)
 class Settings:
     """One field per flag. None means that the value follows from the model, the data or the machine."""
 
-    model_name_or_path: str = _flag("model", "a Hub name or a model folder", MISSING)
+    model_name_or_path: str = _flag("model", "a Hub name, a model folder or a checkpoint", MISSING)
     dtype: str = _flag(
         "model", "auto is bf16 where it runs natively, else fp16 on a GPU, else fp32", "auto", choices=DTYPES
     )
@@ -119,7 +119,7 @@ class Settings:
     lora_learning_rate: float | None = _flag(
         "LoRA", "the adapters' rate (default: 5e-4, or --learning_rate if only they train)", type=NOT_NEGATIVE
     )
-    lora_alpha: float = _flag("LoRA", "the adapters' product is scaled by alpha / rank", 1.0, type=POSITIVE)
+    lora_alpha: float = _flag("LoRA", "the adapters' update is scaled by alpha / rank", 1.0, type=POSITIVE)
     use_rslora: bool = _flag("LoRA", "scale by alpha / sqrt(rank) instead", False)
     lora_init: str | None = _flag(
         "LoRA",
@@ -128,14 +128,17 @@ class Settings:
     )
     lora_dropout: float = _flag("LoRA", "dropout on the adapters' input", 0.0, type=RATE)
     init_adapter: Path | None = _flag(
-        "LoRA", "go on from this PEFT adapter, with its rank, scaling and layers", type=Path, metavar="DIR"
+        "LoRA",
+        "go on from this PEFT adapter or checkpoint, with its rank, scaling and layers",
+        type=Path,
+        metavar="DIR",
     )
     load_in_4bit: bool = _flag(
         "LoRA", "QLoRA: keep the frozen linear layers in NF4; needs bitsandbytes", False
     )
 
     gradient_checkpointing: bool = _flag(
-        "memory", "recompute every block (default: as few as will fit)", False
+        "memory", "checkpoint every block's activations (default: as few as will fit)", False
     )
     max_tokens_per_micro_batch: int | None = _flag(
         "memory", "the token budget (default: planned)", type=COUNT
@@ -172,6 +175,13 @@ class Settings:
         "output", "checkpoint every N steps (default: about every ten minutes)", type=COUNT, metavar="N"
     )
     eval_steps: int | None = _flag("output", "also evaluate every N steps", type=COUNT, metavar="N")
+    keep_best: bool = _flag("output", "save the evaluated step with the lowest loss, not the last", False)
+    early_stopping_patience: int | None = _flag(
+        "output", "as --keep_best, and stop after N evaluations without a lower loss", type=COUNT, metavar="N"
+    )
+    eval_only: bool = _flag(
+        "output", "evaluate a model, adapter or checkpoint, write each example's loss, and exit", False
+    )
     report_to: tuple[str, ...] = _flag(
         "output", "accelerate's trackers, such as wandb or mlflow", (), nargs="+"
     )
@@ -204,7 +214,10 @@ class Settings:
             raise UserError("--eot_token is empty.", "Give a token, such as '<|endoftext|>'.")
         if self.num_warmup_steps and self.warmup_ratio:
             raise UserError("--num_warmup_steps and --warmup_ratio are both given.", "Keep one of them.")
-        if not self.data_path and not self.sft_only_data_path:
+        if self.eval_only and self.eval_data_path:
+            object.__setattr__(self, "data_path", ())
+            object.__setattr__(self, "sft_only_data_path", ())
+        elif not self.data_path and not self.sft_only_data_path:
             object.__setattr__(self, "data_path", ("Dahoas/rm-static",))
 
     def examples_per_step(self, ranks: int) -> int:
@@ -214,6 +227,10 @@ class Settings:
         return self.num_warmup_steps or math.ceil(round(self.warmup_ratio * steps, 9))
 
     @property
+    def keeps_best(self) -> bool:
+        return self.keep_best or self.early_stopping_patience is not None
+
+    @property
     def chat_template_name(self) -> str | None:
         """Set if --chat_template is a name and not a file. A file of that name comes first."""
         path = self.chat_template
@@ -221,6 +238,11 @@ class Settings:
 
 
 FLAGS = {flag.name: flag for flag in fields(Settings)}
+WITHOUT_LORA: dict[str, Any] = {
+    name: flag.default
+    for name, flag in FLAGS.items()
+    if flag.metadata["group"] == "LoRA" or name == "save_adapter_only"
+}
 
 
 def checked_setting(name: str, value: Any, label: str) -> Any:

@@ -38,13 +38,15 @@ _OURS = {
     "compile": "torch_compile",
     "save_steps": "save_strategy",
     "eval_steps": "eval_strategy evaluation_strategy",
+    "keep_best": "load_best_model_at_end metric_for_best_model",
+    "early_stopping_patience": "patience early_stopping_steps",
     "tensorboard_path": "logging_dir",
     "print_loss": "logging_steps",
 }
 _REMARKS = {
     "Leave it out: sequences are packed wherever the model allows it.": "packing sample_packing padding_free",
     "Leave it out: the same command resumes by itself.": "resume_from_checkpoint",
-    "Leave it out: a run always trains and evaluates.": "do_train do_eval",
+    "Leave it out: a run trains and evaluates, unless it is given --eval_only.": "do_train do_eval",
     "Leave it out: the optimizer is AdamW.": "optim optimizer",
     "Leave it out: the model's own tokenizer is used.": "tokenizer tokenizer_name processing_class",
     "Leave it out: the kernels are chosen at start-up.": "attn_implementation flash_attn use_liger_kernel",

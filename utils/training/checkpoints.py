@@ -27,6 +27,7 @@ from utils.machine.memory_plan import GIB, MemoryPlan
 from utils.output import checkpoint_folder as stored
 from utils.output.folder import OutputFolder, free_bytes, inspect_folder, locked, room_bytes
 from utils.output.inputs import refuse_input_as_output
+from utils.output.settings_file import portable_values
 from utils.output.staging import move_in_checkpoints
 from utils.settings import Settings
 from utils.training import resume_rules as rules
@@ -93,11 +94,15 @@ class Checkpoints:
         self.as_begun: dict[str, Any] = {}
         self.saved_step = 0
         self.seconds = 0.0
-        self._bytes = self._result_bytes = 0
+        self._bytes = self._moment_bytes = self._result_bytes = 0
         self._spans_nodes = _spans_nodes(comm)
         self._config = rules.describe_config(settings.model_name_or_path)
         self._model: dict[str, Any] = {}
         self._damaged: list[Path] = []
+        # So that a checkpoint can be used once the data, the chat template or settings.yaml is gone.
+        self._for_export = {"settings": portable_values(settings), "tokenizer": data.tokenizer_state}
+        is_file = settings.chat_template and not settings.chat_template_name
+        self._template_file = data.tokenizer_state["chat_template"] if is_file else None
 
     @cached_property
     def _flags_and_data(self) -> dict[str, Any]:
@@ -180,7 +185,8 @@ class Checkpoints:
 
     def begin(self, trainable: int, result_bytes: int) -> None:
         """As late as can be, so that a run which cannot start discards nothing."""
-        self._bytes = 12 * trainable  # each weight and its two moments, in fp32
+        self._moment_bytes = 8 * trainable  # Adam's two, in fp32 as the weights are
+        self._bytes = 4 * trainable * (1 + self.settings.keeps_best) + self._moment_bytes
         self._result_bytes = result_bytes
         if not (output := self.output):
             return
@@ -220,13 +226,14 @@ class Checkpoints:
     ) -> bool:
         """A failure is a warning: the run is worth more than its checkpoint."""
         step, path = state["step"], stored.checkpoint_path(output.work, state["step"])
-        size = self._bytes if any(state["updates"].values()) else self._bytes // 3
+        size = self._bytes if any(state["updates"].values()) else self._bytes - self._moment_bytes
         if not stopping and 0 <= room_bytes(output, 0) - self._result_bytes < size:
             log.warning("WARNING: no checkpoint of step %d, as it would leave no room for the model.", step)
             return False
         try:
             self.make_room(size)
-            write_checkpoint(path, state | {"run": self._run, "layout": self.layout}, tensors)
+            state = state | {"run": self._run, "layout": self.layout} | self._for_export
+            write_checkpoint(path, state, tensors, self._template_file)
         except (OSError, SafetensorError) as error:
             log.warning("WARNING: the checkpoint of step %d could not be saved: %s", step, error)
             return False

@@ -1,5 +1,6 @@
 """The training loop."""
 
+import logging
 import math
 import time
 import warnings
@@ -18,6 +19,7 @@ from utils.data.prepare import PreparedData
 from utils.errors import Stopped, UserError
 from utils.model.transforms.trainable import ParameterGroup
 from utils.settings import Settings
+from utils.training.best import BestWeights, is_out_of_patience, steps_between_evaluations
 from utils.training.checkpoints import Checkpoints
 from utils.training.divergence import find_divergence, skipped_too_often
 from utils.training.evaluation import Evaluation, evaluate
@@ -26,6 +28,8 @@ from utils.training.save_and_restore import save_train_state
 from utils.training.stopping import StopAgreed
 from utils.training.train_state import StepRecord, TrainState
 from utils.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
 
 # Saving the model may fail, so a checkpoint comes first, unless the work since the last one is this little.
 SECONDS_NOT_WORTH_A_CHECKPOINT = 60
@@ -47,6 +51,10 @@ def refuse_zero_rate(settings: Settings, groups: Sequence[ParameterGroup], steps
         )
 
 
+class _DivergedAfterBest(Exception):
+    """Training cannot go on, but an earlier step is there to be saved."""
+
+
 @dataclass(frozen=True)
 class TrainingLoop:
     trainer: Trainer
@@ -55,6 +63,7 @@ class TrainingLoop:
     state: TrainState
     reporter: Reporter
     checkpoints: Checkpoints
+    best: BestWeights | None  # with --keep_best
 
     @property
     def settings(self) -> Settings:
@@ -64,12 +73,25 @@ class TrainingLoop:
     def examples_per_step(self) -> int:
         return self.settings.examples_per_step(self.trainer.comm.ranks.world_size)
 
+    @property
+    def _has_ended(self) -> bool:
+        state = self.state
+        return state.step == state.steps or is_out_of_patience(state, self.settings.early_stopping_patience)
+
     def run(self) -> None:
         """Takes the steps that `state` has not yet counted."""
         state, stopping = self.state, self.trainer.stopping
         stopping.listen(state.checkpoint_timer_expired)
         try:
             self._take_steps()
+            if state.step < state.steps:
+                patience = self.settings.early_stopping_patience
+                log.info(
+                    "Stopping early, after step %d: no lower loss in %d evaluations.", state.step, patience
+                )
+        except _DivergedAfterBest as what:
+            if self.trainer.comm.ranks.is_first:
+                log.warning("WARNING: training ends after step %d, because %s.", state.step, what)
         except StopAgreed:
             self._save_checkpoint()
             without = " without --overwrite_output_dir" if self.settings.overwrite_output_dir else ""
@@ -96,6 +118,8 @@ class TrainingLoop:
         staged = None
         for step, following in pairwise(chain(self._steps_after(state.step), [None])):
             assert step is not None
+            if self._has_ended:
+                break
             started = time.perf_counter()
             current = staged or trainer.stage(examples, step.examples.tolist())
             seeds = np.random.SeedSequence([self.settings.seed, step.number, trainer.comm.ranks.rank])
@@ -147,14 +171,18 @@ class TrainingLoop:
         return evaluate(self.trainer, examples, self.state.step, self.settings.per_device_eval_batch_size)
 
     def _evaluate_if_due(self) -> None:
-        """Before the first step, after the last, after each epoch, and every --eval_steps."""
+        """Before the first step, after the last, after each epoch, and at an interval."""
         state, step = self.state, self.state.step
         epoch = math.ceil(len(self.data.train) / self.examples_per_step)
-        due = step == state.steps or step % epoch == 0 or step % (self.settings.eval_steps or epoch) == 0
+        for_best = steps_between_evaluations(state.steps, len(self.data.eval), self.examples_per_step)
+        interval = self.settings.eval_steps or (for_best if self.best else epoch)
+        due = step == state.steps or step % epoch == 0 or step % interval == 0
         if due and len(self.data.eval) and not (state.evaluations and state.evaluations[-1].step == step):
             evaluation = self._evaluate(self.data.eval)
             state.evaluations.append(evaluation)
             self.reporter.evaluated(evaluation)
+            if self.best and state.best is evaluation:
+                self.best.copy_from(self.trainer.engine)
             if not evaluation.loss < torch.inf:
                 self._fail(f"the evaluation loss at step {step} is {evaluation.loss}", not_finite=True)
 
@@ -167,6 +195,8 @@ class TrainingLoop:
             self._fail(what, not_finite=False)
 
     def _fail(self, what: str, not_finite: bool) -> NoReturn:
+        if self.best and self.state.best and self.state.best.step:
+            raise _DivergedAfterBest(what)
         cure = "Lower the learning rates, or add a warm-up."
         if not_finite:
             cure = "Lower the learning rates, and check that the model's own weights are finite."
@@ -179,7 +209,7 @@ class TrainingLoop:
 
     def _checkpoint_is_due(self) -> bool:
         state, every = self.state, self.settings.save_steps
-        if state.step < state.steps:
+        if not self._has_ended:
             return state.step % every == 0 if every else self.trainer.stopping.save_agreed
         unsaved_seconds = sum(record.seconds for record in state.records[self.checkpoints.saved_step :])
         return bool(every) or self.trainer.comm.all_reduce_any(
@@ -187,4 +217,4 @@ class TrainingLoop:
         )
 
     def _save_checkpoint(self) -> None:
-        save_train_state(self.checkpoints, self.trainer, self.optimizer, self.state)
+        save_train_state(self.checkpoints, self.trainer, self.optimizer, self.state, self.best)

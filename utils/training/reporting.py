@@ -180,15 +180,16 @@ class Reporter:
             finite = {name: value for name, value in as_json(values).items() if value is not None}
             self._trackers.log({f"{section}/{name}": value for name, value in finite.items()}, step)
 
-    def figures(self) -> dict[str, Any]:
-        state = self.state
-        return {
-            "optimizer_steps": state.step - state.skipped_steps,
-            "skipped_steps": state.skipped_steps,
-            "train_tokens": state.tokens,
-            "computed_share": state.computed_tokens / state.tokens,
-            "train_seconds": state.seconds,
-            "tokens_per_second": state.tokens / state.seconds,
-            "seconds_to_first_step": self.seconds_to_first_step,
-            "evaluations": [as_json(asdict(evaluation)) for evaluation in state.evaluations],
-        }
+
+def figures(state: TrainState) -> dict[str, Any]:
+    """For summary.json."""
+    return {
+        "optimizer_steps": state.step - state.skipped_steps,
+        "skipped_steps": state.skipped_steps,
+        "train_tokens": state.tokens,
+        "computed_share": state.computed_tokens / state.tokens,
+        "train_seconds": state.seconds,
+        "tokens_per_second": state.tokens / state.seconds,
+        "evaluations": [as_json(asdict(evaluation)) for evaluation in state.evaluations],
+        "best_step": state.best.step if state.best else None,
+    }

@@ -132,11 +132,11 @@ def advice_for_other_tokens(state: dict[str, Any], checkpoint: Path) -> str:
         if is_old
         else "The data, the tokenizer or the chat template has changed. Restore it to resume."
     ]
-    if state["run"]["--lora_dim"]:
-        flags = f"--init_adapter {shlex.quote(str(checkpoint))} --output_dir NEW_FOLDER"
-        lines.append(
-            f"To go on from the checkpoint's weights, with a new optimizer and schedule, add: {flags}"
-        )
-    elif is_old:
-        lines.append("To keep what it has learned, finish the run with release 0.1.0 (commit 41451fb).")
+    path = shlex.quote(str(checkpoint))
+    flag = "--init_adapter" if state["run"]["--lora_dim"] else "--model_name_or_path"
+    lines += [
+        "To go on from the checkpoint's weights, with a new optimizer and schedule, "
+        f"add: {flag} {path} --output_dir NEW_FOLDER",
+        f"To save them as a model: step1-sft export {path} --output_dir NEW_FOLDER",
+    ]
     return "\n".join([*lines, "To start afresh, choose another --output_dir or add --overwrite_output_dir."])

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from lora import gathered
+from utils.checkpoint_format import BEST, WEIGHT
+from utils.training.best import BestWeights
 from utils.training.checkpoints import Checkpoints
 from utils.training.engine import (
     MOMENTS,
@@ -25,16 +27,20 @@ from utils.training.train_state import TrainState
 from utils.training.trainer import Trainer
 
 
-def _trained(model: nn.Module) -> dict[str, nn.Parameter]:
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
 def save_train_state(
-    checkpoints: Checkpoints, trainer: Trainer, optimizer: torch.optim.Optimizer, state: TrainState
+    checkpoints: Checkpoints,
+    trainer: Trainer,
+    optimizer: torch.optim.Optimizer,
+    state: TrainState,
+    best: BestWeights | None,
 ) -> None:
     if state.step == checkpoints.saved_step:
         return
-    parameters = _trained(trainer.objective.model)
+    parameters = trainable(trainer.objective.model)
     updates = dict(
         zip(parameters, count_updates(trainer.engine, optimizer, parameters.values()), strict=True)
     )
@@ -44,9 +50,11 @@ def save_train_state(
     def tensors() -> Iterator[tuple[str, Tensor]]:
         link_optimizer_state(trainer.engine)
         for name, parameter in parameters.items():
-            yield f"weight/{name}", full_fp32_param(trainer.engine, parameter)
+            yield WEIGHT + name, full_fp32_param(trainer.engine, parameter)
             for moment in MOMENTS if updates[name] else ():
                 yield f"{moment}/{name}", full_optimizer_state(trainer.engine, optimizer, parameter, moment)
+        if best and state.best and state.best.step != state.step:
+            yield from ((BEST + name, whole) for name, whole in best.tensors())
 
     stored: dict[str, Any] = {
         "memory_plan": trainer.plan.to_json(),
@@ -66,17 +74,24 @@ def restore_weights(checkpoints: Checkpoints, model: nn.Module) -> None:
     """Before the engine starts, so that it makes its own copies from these."""
     if checkpoints.resumed:
         with checkpoints.reading() as read:
-            for name, parameter in _trained(model).items():
-                value = read(f"weight/{name}", parameter)
+            for name, parameter in trainable(model).items():
+                value = read(WEIGHT + name, parameter)
                 with gathered([parameter], modify=True):
                     parameter.copy_(value)
+
+
+def restore_best(checkpoints: Checkpoints, state: TrainState, best: BestWeights) -> None:
+    if checkpoints.resumed and state.best:
+        prefix = WEIGHT if state.best.step == state.step else BEST
+        with checkpoints.reading() as read:
+            best.fill(lambda name, parameter: read(prefix + name, parameter))
 
 
 @torch.no_grad()
 def restore_optimizer(checkpoints: Checkpoints, trainer: Trainer, optimizer: torch.optim.Optimizer) -> None:
     if not checkpoints.resumed:
         return
-    state, parameters = checkpoints.resumed.state, _trained(trainer.objective.model)
+    state, parameters = checkpoints.resumed.state, trainable(trainer.objective.model)
     trainer.loss_scale.restore(state["loss_scale"])
     updates = {name: count for name, count in state["updates"].items() if count}
     if not updates:

@@ -45,6 +45,12 @@ class TrainState:
         """The last one that is finished."""
         return len(self.records)
 
+    @property
+    def best(self) -> Evaluation | None:
+        """The first of those with the lowest loss."""
+        finite = (evaluation for evaluation in self.evaluations if math.isfinite(evaluation.loss))
+        return min(finite, key=lambda evaluation: evaluation.loss, default=None)
+
     def add_step(self, record: StepRecord) -> None:
         self.records.append(record)
         self.tokens += record.tokens
