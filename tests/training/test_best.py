@@ -1,7 +1,6 @@
 """--keep_best and --early_stopping_patience, on a run that overfits."""
 
 import json
-import logging
 import shutil
 
 import pytest
@@ -88,9 +87,10 @@ def test_a_run_that_diverges_still_saves_its_best_step(overfits, stopped, tmp_pa
     assert same_weights(tmp_path, stopped) and "because it blew up" in caplog.text
 
 
-def test_if_no_step_helps_the_run_says_so(overfits, opt_folder, tmp_path, caplog):
-    caplog.set_level(logging.INFO)
-    train_here(*overfits, "--learning_rate", 0.3, "--early_stopping_patience", 1, "--output_dir", tmp_path)
+def test_if_no_step_helps_the_run_says_so(overfits, opt_folder, data_folder, tmp_path, caplog):
+    train_here(
+        *overfits, "--eval_data_path", data_folder, "--early_stopping_patience", 1, "--output_dir", tmp_path
+    )
     assert same_weights(tmp_path, opt_folder) and "no step lowered" in caplog.text
 
 

@@ -156,10 +156,11 @@ def make_card(result: Result, summary: dict[str, Any], staging: Path, place: str
         "datasets": list(dict.fromkeys(filter(None, map(_hub_data, sources)))),
         "tags": [_TAG, "sft", *(["lora"] if settings.lora_dim else [])],
     }
+    front_matter = yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False)
     what = "A LoRA adapter for" if is_adapter else "A fine-tuned version of"
     path = ADAPTER if is_adapter and place != ADAPTER else "."
     parts = [
-        f"---\n{yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False)}---",
+        f"---\n{front_matter}---",
         f"# {'LoRA adapter' if is_adapter else 'Fine-tuned model'}",
         f"{what} {base}, trained with step1-sft. The terms of that model and the data apply.",
         "## Use",
