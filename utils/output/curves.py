@@ -40,7 +40,7 @@ def make_figure(rows: list[dict[str, Any]]) -> Any:
     figure.subplots_adjust(left=0.07, right=0.98, top=0.94, bottom=0.08, wspace=0.24, hspace=0.36)
     accuracies = {label: _series(rows, key) for key, label in _ACCURACIES.items()}
     accuracies = {label: series for label, series in accuracies.items() if len(series[0])}
-    top = ["loss", "ppl", "accuracy"] if accuracies else ["loss", "loss", "ppl"]
+    top: Any = ["loss", "ppl", "accuracy"] if accuracies else ["loss", "loss", "ppl"]
     panels = figure.subplot_mosaic([top, ["rate", "norm", "speed"]])
     steps, tokens = _series(rows, "tokens")
     _plot_steps(panels["loss"], *_series(rows, "loss"))
