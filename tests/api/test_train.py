@@ -171,3 +171,14 @@ def test_the_command_runs_as_a_module_and_as_a_script(start, tmp_path):
     env = {"PYTHONPATH": str(ROOT)} if "-m" in start else {}
     done = command(*start, "--lora_r", 8, cwd=tmp_path, env=env)
     assert done.returncode == 1 and "--lora_r: Use --lora_dim instead." in done.stderr
+
+
+def test_eval_only_returns_the_figures_and_each_rows_loss(opt_folder, tmp_path):
+    (tmp_path / "evaluation").mkdir()
+    rows = [{"prompt": f"w{n}", "completion": f" w{n + 1}"} for n in range(3)]
+    result = step1_sft.train(
+        model_name_or_path=opt_folder, data_path=rows, eval_only=True, output_dir=tmp_path
+    )
+    assert result.output_dir == tmp_path / "evaluation-2"
+    assert sorted(example["row"] for example in result.examples) == [1, 2, 3]
+    assert result.evaluation["loss"] == pytest.approx(np.mean([each["loss"] for each in result.examples]))

@@ -106,7 +106,7 @@ def test_overwriting_replaces_own_files_and_what_would_load_and_nothing_else(fla
     after = contents(out)
     assert {name: after.get(name) for name in mine} == mine
     others = {name for name in after.keys() - mine.keys() if not name.startswith("adapter/")}
-    assert others == {RECORD, "settings.yaml", "metrics.jsonl", "summary.json"}
+    assert others == {RECORD, "settings.yaml", "metrics.jsonl", "summary.json", "README.md"}
     assert {path.name for path in out.iterdir() if path.is_dir()} == {"adapter", "checkpoints"}
     with pytest.raises(UserError, match=OVERWRITE):
         check(*flags)

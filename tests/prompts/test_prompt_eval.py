@@ -194,7 +194,7 @@ def test_a_prompt_is_written_as_in_training(question, template, tmp_path):
     tokens, loss_mask = prepare_data(
         Settings(model_name_or_path="", data_path=(str(path),)), tokenizer, None
     ).train[0]
-    generator = TextGenerator("", None, GPT2Config(), tokenizer, recall_form(tokenizer)[0])
+    generator = TextGenerator(None, GPT2Config(), tokenizer, None, "", recall_form(tokenizer)[0])
     asked = tokenizer.decode(encode_prompt(read_prompts(path, [])[0], generator, generator.form))
     assert "sun" in asked and loss_mask.any()
     assert tokenizer.decode(tokens.tolist()).removeprefix(asked).split() in (["sat</s>"], ["sat", "</s>"])

@@ -94,7 +94,7 @@ def _data(settings: Settings, summary: dict[str, Any]) -> Iterator[str]:
     trained_on = listed(settings.data_path + settings.sft_only_data_path)
     yield f"- Training: {summary['train_examples']:,} examples from {trained_on}"
     if summary["eval_examples"]:
-        evaluated_on = listed(settings.eval_data_path) or "the same sources, not trained on"
+        evaluated_on = listed(settings.eval_data_path) or "the same sources"
         yield f"- Evaluation: {summary['eval_examples']:,} examples from {evaluated_on}"
 
 
