@@ -5,6 +5,7 @@ First come the layer and DeepSpeed-Chat's functions, then how a base weight is s
 
 from __future__ import annotations
 
+import copy
 import math
 import platform
 from collections import Counter
@@ -112,8 +113,15 @@ def convert_linear_layer_to_lora(
             f"No linear layer with a weight of its own has {unmatched[0]!r} in its name. "
             f"Such layers here: {', '.join(list(layers)[:7]) or 'none'}{', ...' if len(layers) > 7 else ''}"
         )
-    for name in chosen:
-        old = layers[name]
+    return wrap_layers(model, chosen, lora_dim, lora_scaling, lora_droppout)
+
+
+def wrap_layers(
+    model: Model, names: Iterable[str], lora_dim: int, lora_scaling: float = 1, lora_droppout: float = 0
+) -> Model:
+    """Wrap the linear layers of exactly these names."""
+    for name in names:
+        old: Any = model.get_submodule(name)
         new = LinearLayer_LoRA(
             old.weight,
             lora_dim,
@@ -181,7 +189,25 @@ def is_conv1d(module: nn.Module) -> bool:
 
 
 def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or is_conv1d(module)
+    """Whether the module computes x @ weight.T + bias and nothing else, which a subclass may not."""
+    if not isinstance(module, nn.Linear):
+        return is_conv1d(module)
+    return type(module).forward is nn.Linear.forward or _acts_as_linear(module)
+
+
+def _acts_as_linear(module: nn.Linear) -> bool:
+    """Tried on a small twin, in fp64 so that a cast shows too."""
+    if not module.weight.is_floating_point() or {*dict(module.named_parameters())} - {"weight", "bias"}:
+        return False
+    values = torch.arange(96, dtype=torch.float64, device="cpu").sin().view(12, 8)
+    x, weight, bias = 100 * values[:3], values[3:11], None if module.bias is None else values[11]
+    twin = copy.copy(module)
+    vars(twin).update(weight=weight, bias=bias)
+    try:
+        output = type(module).forward(twin, x)
+        return output.shape == x.shape and torch.allclose(output, nn.functional.linear(x, weight, bias))
+    except Exception:  # it needs other arguments or shapes, or returns something else
+        return False
 
 
 # How a base weight is stored.

@@ -2,6 +2,7 @@
 # Everything that needs a GPU, offline and within twenty minutes:
 #
 #   bash benchmarks/gpu_suite.sh [tests] [fp16] [bf16] [small_card] [benchmark] [shared] [unshared] [small_steps]
+#                                [experts]
 #
 #   tests       the CUDA tests
 #   fp16, bf16  run_1.3b.sh on OPT-1.3b's shape, for an epoch of rm-static's size
@@ -10,6 +11,7 @@
 #   shared      the same on Qwen3-1.7B's shape, rank 16, with a long system prompt
 #   unshared    that shape on chat data that shares nothing
 #   small_steps that shape and data at 16 examples a step
+#   experts     benchmarks.compare on a mixture of 64 experts with 8 active, rank 16
 #
 # With no stage named, all run. A stage that fails or overruns does not stop the next.
 #
@@ -33,8 +35,8 @@ read -ra recipe_flags <<<"${RECIPE_FLAGS:-}"
 read -ra benchmark_flags <<<"${BENCHMARK_FLAGS:-}"
 
 declare -A weights=([tests]=120 [fp16]=100 [bf16]=85 [small_card]=45 [benchmark]=180
-    [shared]=220 [unshared]=220 [small_steps]=200)
-all_stages=(tests fp16 bf16 small_card benchmark shared unshared small_steps)
+    [shared]=220 [unshared]=220 [small_steps]=200 [experts]=160)
+all_stages=(tests fp16 bf16 small_card benchmark shared unshared small_steps experts)
 stages=("$@")
 ((${#stages[@]})) || stages=("${all_stages[@]}")
 weight_left=0
@@ -94,6 +96,10 @@ run_stage() {
         small_steps)
             compare_on_qwen --lengths replies --examples_per_step 16 --steps 20 \
                 --trl b16+varlen+liger b16+varlen+compile+liger
+            ;;
+        experts)
+            compare --shape moe-3.5b --train lora_only --lora_dim 16 --contenders product trl \
+                --trl b64+varlen b32+grouped+tight
             ;;
     esac
 }

@@ -15,7 +15,9 @@ class Shape:
     # Of the Llama family:
     key_heads: int = 0
     head_size: int = 0
-    inner: int = 0
+    inner: int = 0  # in a mixture of experts, of each one
+    experts: int = 0
+    active_experts: int = 0
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,9 @@ SHAPES = {
     "125m": Shape(12, 768, 12),
     "1.3b": Shape(24, 2048, 32),
     "qwen3-1.7b": Shape(28, 2048, 16, 151936, "qwen3", key_heads=8, head_size=128, inner=6144),
+    # OLMoE-1B-7B's layers: fewer of them, and for a CPU at half their width.
+    "moe": Shape(4, 1024, 8, 8192, "qwen3_moe", 8, 128, inner=512, experts=64, active_experts=8),
+    "moe-3.5b": Shape(8, 2048, 16, 50304, "qwen3_moe", 16, 128, inner=1024, experts=64, active_experts=8),
     # So little arithmetic that a step shows the host's time.
     "narrow-opt": Shape(24, 32, 2, vocabulary=256),
     "narrow-llama": Shape(24, 32, 2, 256, "llama", key_heads=1, head_size=16, inner=64),

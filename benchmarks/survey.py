@@ -14,7 +14,7 @@ import transformers
 
 from benchmarks.options import BenchmarkOptions
 from benchmarks.peers.job import Job
-from benchmarks.peers.model import adapted_layers, trains_beside_adapters
+from benchmarks.peers.model import adapted_experts, adapted_layers, trains_beside_adapters
 from benchmarks.workload import data_folder, model_folder
 from utils.data.batching.packing import collate
 from utils.data.batching.prefixes import Prefixes
@@ -43,9 +43,9 @@ def matmul_rate(job: Job) -> float:
 def operations_per_token(job: Job, share: bool = False) -> float:
     """The matmul operations that training needs for each token of the examples.
 
-    Padding, masked scores and gradient checkpointing do not count. With `share`, nor does what step1-sft
-    leaves out: shared prefixes, and the last block's unscored rows. A weight costs 2 forward, 2 for its
-    input's gradient and, if it trains, 2 for its own.
+    Padding, masked scores, idle experts and gradient checkpointing do not count. With `share`, nor does what
+    step1-sft leaves out: shared prefixes, and the last block's unscored rows. A weight costs 2 forward, 2 for
+    its input's gradient and, if it trains, 2 for its own.
     """
     settings, depth = job.settings, job.config.num_hidden_layers
     with torch.device("meta"):
@@ -57,6 +57,12 @@ def operations_per_token(job: Job, share: bool = False) -> float:
         + sum(layer.weight.shape) * settings.lora_dim * 6
         for name, layer in adapted_layers(model).items()
     }
+    for name, weight in adapted_experts(model).items():  # only the experts that a token is routed to
+        one = (
+            weight[0].numel() * (4 if settings.lora_dim else 6)
+            + sum(weight.shape[1:]) * settings.lora_dim * 6
+        )
+        costs[name] = one * job.config.num_experts_per_tok
     for_keys = sum(cost for name, cost in costs.items() if name.endswith(("k_proj", "v_proj", "c_attn")))
     heads = job.config.num_attention_heads
     width = heads * (getattr(job.config, "head_dim", None) or job.config.hidden_size // heads)

@@ -57,6 +57,12 @@ def config_of(shape: Shape) -> transformers.PreTrainedConfig:
             "head_dim": shape.head_size,
             "intermediate_size": shape.inner,
         }
+    if shape.experts:
+        sizes |= {
+            "num_experts": shape.experts,
+            "num_experts_per_tok": shape.active_experts,
+            "moe_intermediate_size": shape.inner,
+        }
     return transformers.AutoConfig.for_model(
         shape.family,
         vocab_size=shape.vocabulary,

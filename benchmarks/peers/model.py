@@ -26,6 +26,11 @@ def adapted_layers(model: nn.Module) -> dict[str, nn.Linear]:
     }
 
 
+def adapted_experts(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The weights of fused experts, which PEFT adapts through `target_parameters`."""
+    return {name: p for name, p in model.named_parameters() if p.ndim == 3 and ".experts." in name}
+
+
 def trains_beside_adapters(model: nn.Module, settings: Settings) -> list[torch.Tensor]:
     if settings.only_optimize_lora:
         return []
@@ -63,6 +68,7 @@ def load_for_autocast(job: Job, attention: str | None = None) -> nn.Module:
             r=job.settings.lora_dim,
             lora_alpha=1,
             target_modules=list(layers),
+            target_parameters=list(adapted_experts(model)) or None,
             fan_in_fan_out=transposed,
         )
         model = peft.get_peft_model(model, config)
@@ -71,6 +77,10 @@ def load_for_autocast(job: Job, attention: str | None = None) -> nn.Module:
         for layer, value in zip(wrapped, values, strict=True):
             layer.lora_A["default"].weight.data.copy_(value.T)
             layer.cast_input_dtype_enabled = False  # autocast would only cast the fp32 copy back
+        bound = job.settings.lora_dim**-0.5
+        for module in model.modules():
+            if isinstance(module, peft.tuners.lora.ParamWrapper):
+                module.lora_A["default"].weight.data.uniform_(-bound, bound)
         for parameter in others:
             parameter.requires_grad_()
     for parameter in model.parameters():

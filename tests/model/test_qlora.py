@@ -17,8 +17,8 @@ from tests.tiny import PRECISIONS, error, make_model, write_model
 from tests.transformed import transform
 from utils.errors import Stopped, UserError
 from utils.machine.memory_plan import MemoryPlan, Workload, predict
+from utils.model import four_bit
 from utils.model.size import measure
-from utils.model.transforms import quantize
 from utils.model.transforms.base import Placement
 from utils.settings import Settings
 
@@ -157,7 +157,7 @@ def test_the_memory_plan_knows_the_saving():
 
 
 def test_without_bitsandbytes_it_is_refused_before_loading(flags, monkeypatch):
-    quantize._bitsandbytes.cache_clear()
+    four_bit.bitsandbytes.cache_clear()
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(UserError, match=r"pip install bitsandbytes"):
         train_here(*flags, "--lora_dim", 4, "--load_in_4bit", "--check")

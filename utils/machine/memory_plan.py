@@ -48,6 +48,11 @@ class ModelSize:
     head_trains: bool
     frozen_in_4bit: int = 0  # of `frozen`
     frozen_in_blocks: int = 0  # of `frozen`, the other matrices that the blocks multiply by
+    # Of a mixture of experts:
+    dequantized_experts: int = 0  # that a GPU's grouped matmul needs at once
+    expert_adapters: int = 0  # of `trainable`
+    passing_in_experts: int = 0  # per token, held only while one layer's experts run
+    experts_per_active: int = 1  # an expert's matmul has this many times fewer rows than a micro-batch
 
 
 @dataclass(frozen=True)
@@ -110,10 +115,8 @@ def evaluation_tokens(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
 
 def _frozen_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
     # A 4-bit weight has an fp32 scale for every 64 elements, and one matrix at a time is dequantized.
-    quantized = (
-        size.frozen_in_4bit * 9 // 16
-        + min(size.frozen_in_4bit, 2 * size.hidden * size.inner) * work.value_bytes
-    )
+    at_once = max(2 * size.hidden * size.inner, size.dequantized_experts * (work.device == "cuda"))
+    quantized = size.frozen_in_4bit * 9 // 16 + min(size.frozen_in_4bit, at_once) * work.value_bytes
     whole = size.frozen - size.frozen_in_4bit + size.frozen_in_blocks * plan.prepacked
     return whole * work.value_bytes + quantized
 
@@ -157,7 +160,8 @@ def _working_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
     logits = chunk_tokens(size, work, plan) * size.vocabulary * (8 + value if on_gpu else value)
     in_loss = logits + value * size.head_parameters * (size.head_trains and value == 2)
     in_block = tokens * (
-        block * (plan.checkpointed_blocks == size.blocks) + 2 * (size.inner + size.hidden) * value
+        block * (plan.checkpointed_blocks == size.blocks)
+        + max(2 * (size.inner + size.hidden), size.passing_in_experts) * value
     )
     if on_gpu and work.shared:  # keys and values for every head, their gradients, and those again in fp32
         in_block += (
@@ -168,7 +172,8 @@ def _working_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
     adapters = max(0, size.trainable - size.head_parameters * size.head_trains) * (
         size.frozen > size.trainable
     )
-    cast_adapters = value * adapters * (plan.zero_stage < 3)
+    cast_adapters = value * max(0, adapters - size.expert_adapters) * (plan.zero_stage < 3)
+    in_block += (4 + value) * size.expert_adapters // size.blocks  # one layer's cast, and its gradient
     peak = max(tokens * kept + cast_adapters + max(in_loss, in_block), head_gradient) + head_gradient
     if plan.zero_stage == 0 and plan.tokens >= work.step_tokens:
         # With one micro-batch a step, the gradients appear only as the activations go.
@@ -282,7 +287,11 @@ def prepack_if_roomy(
     size: ModelSize, work: Workload, settings: Settings, plan: MemoryPlan, limit: int
 ) -> MemoryPlan:
     faster = replace(plan, prepacked=True)
-    if not settings.max_tokens_per_micro_batch and plan.tokens < work.step_tokens:
+    if (
+        not settings.max_tokens_per_micro_batch
+        and plan.tokens < work.step_tokens
+        and size.experts_per_active == 1
+    ):
         # Prepacked matmuls are almost as fast on fewer tokens, and that pays for a large second copy.
         least, allowed = (
             max(work.longest, _PREPACKED_TOKENS, work.room_to_share(4)),

@@ -3,8 +3,8 @@
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
 from utils.cpu.heap import drop_file_pages
+from utils.model.four_bit import STATE_KEY, Quantized, described_by
 from utils.model.model_folder import weight_files
 from utils.model.side_files import local_folder, side_files
 from utils.model.tensor_names import PublishedClass, find_sources
@@ -60,6 +61,7 @@ class BaseModel:
             self.tensors |= stored
             self._files |= dict.fromkeys(stored, file)
         self._opened: dict[Path, Callable[[str], Tensor]] = {}
+        self._states = self._present_dequantized()
         self.sources = find_sources(model, self.tensors)
         # The first name of each loaded tensor, which differs from its own where it is tied.
         first: dict[int, str] = {}
@@ -70,6 +72,18 @@ class BaseModel:
         buffers = (self.sources[name] for name, _ in model.named_buffers() if name in self.sources)
         self.buffers = {key for source in buffers for key in source.stored}
         self._vocabulary_sizes = _vocabulary_sizes(model)
+
+    def _present_dequantized(self) -> dict[str, list[str]]:
+        """A 4-bit weight appears as its values. Returns for each the stored tensors that decode it."""
+        described = {key.partition(STATE_KEY)[0]: key for key in self.tensors if STATE_KEY in key}
+        states: dict[str, list[str]] = {weight: [] for weight in described}
+        for key in list(self.tensors):
+            if weight := next((prefix for prefix in _prefixes(key) if prefix in states), None):
+                states[weight].append(key)
+                del self.tensors[key]
+        self.tensors |= {weight: described_by(self._read_stored(key)) for weight, key in described.items()}
+        self.close()
+        return states
 
     def grown_sizes(self, model: Any) -> dict[str, int]:
         """The vocabulary sizes in the text configuration that have changed since loading."""
@@ -89,7 +103,14 @@ class BaseModel:
                 raise OSError(f"{file} changed during the run, and the result is made from it.")
 
     def read(self, key: str) -> Tensor:
-        """A copy of the stored tensor. Only one file is open at a time."""
+        """A copy of the stored tensor."""
+        if key not in self._states:
+            return self._read_stored(key)
+        state = {name: self._read_stored(name) for name in self._states[key]}
+        return Quantized.from_file(self._read_stored(key), state).values()
+
+    def _read_stored(self, key: str) -> Tensor:
+        """Only one file is open at a time."""
         file = self._files[key]
         if file not in self._opened:
             self.close()
@@ -127,6 +148,8 @@ class LoadedModel:
     model: Any
     published: PublishedClass | None = None
     files: BaseModel | None = None  # only for a model that will be saved
+    # The layers that the checkpoint has in 4 bits. A meta model knows only their names.
+    in_4bit: Mapping[str, Quantized | None] = field(default_factory=dict)
 
 
 def _prefixes(key: str) -> list[str]:

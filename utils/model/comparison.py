@@ -1,7 +1,8 @@
 """The start-up comparison of the fast path with the model's own forward pass."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,21 @@ from torch import Tensor, nn
 
 from utils.data.batching.packing import MicroBatch, collate
 from utils.data.batching.prefixes import Prefixes
+from utils.data.batching.steps import split_by_length
 from utils.data.examples import Examples
-from utils.errors import first_line
+from utils.errors import UserError, first_line
+from utils.model.configuration import length_limits
+from utils.model.faster_kernels import advice_for_padded
 from utils.model.loss import ChunkedHead, LogitTransform
-from utils.model.objective import Objective
+from utils.model.objective import Objective, find_decoder
 
 # Of the size of the last hidden state. Rounding stays well under these, and a wrong position far over.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 _TOKEN_SLACK = 3  # how much more a single token may be off than all of them together
 _PROBE_LENGTH = 12
-_REFUSALS = (TypeError, KeyError, ValueError, NotImplementedError)
+_LONG_PROBE_LENGTH = 4096  # the model's own attention may need the square of it in memory
+_LONG_PROBE_LABELS = 32
+_REFUSALS = (TypeError, KeyError, ValueError, AttributeError, IndexError, RuntimeError)
 # With more of the tokens scored than this, picking them out in the last block would cost what it saves.
 _MOSTLY_SCORED = 0.75
 
@@ -57,20 +63,47 @@ def probe_examples(examples: Examples) -> Examples:
     return probe
 
 
-def probe_batch(probe: Examples, chosen: list[int], packed: bool, share: bool = False) -> MicroBatch:
-    return collate(probe, Prefixes.of(probe, chosen, share), packed)
+def _long_probe(examples: Examples) -> Examples:
+    """The longest example, and a third of it backwards. Only their ends are scored."""
+    tokens = examples[int(examples.lengths.argmax())][0][:_LONG_PROBE_LENGTH].tolist()
+    probe = Examples.from_lists([tokens, tokens[::-1][: max(2, len(tokens) // 3)]])
+    for index in range(len(probe)):
+        probe[index][1][:-_LONG_PROBE_LABELS] = False
+    return probe
+
+
+def _probe_batch(objective: Objective, probe: Examples, chosen: list[int]) -> MicroBatch:
+    group = Prefixes.of(probe, chosen, objective.shares_prefixes, objective.feeds_whole)
+    return collate(probe, group, objective.packed)
+
+
+def _hidden(objective: Objective, run: Run, probe: Examples, chosen: list[int]) -> Tensor:
+    """What reaches the head, for each label in turn."""
+    head: Any = objective.head if objective.chunked else objective.model.get_output_embeddings()
+    batch = _probe_batch(objective, probe, chosen)
+    with _recording(head) as calls:
+        run(batch)
+    states = calls[0][0][0]
+    states = states if objective.chunked else states.flatten(0, 1)[batch.predictors]
+    return states[batch.label_order]
+
+
+def _refusal(error: Exception) -> str:
+    if isinstance(error, torch.OutOfMemoryError):
+        raise error
+    return first_line(error)[:100]
 
 
 def _transforms_logits_alike(objective: Objective, run: Run, batch: MicroBatch, head: ChunkedHead) -> bool:
     """Tried on large made-up logits in fp32, since a softcap hardly shows on a model's own in 16 bits."""
     made_up: list[Tensor] = []
 
-    def replace(module: nn.Module, inputs: Any, logits: Tensor) -> Tensor:
+    def make_up(module: nn.Module, inputs: Any, logits: Tensor) -> Tensor:
         made_up.append(torch.linspace(-60, 90, logits.shape[-1], device=logits.device).expand_as(logits))
         return made_up[0].clone()
 
     model = objective.model
-    with model.get_output_embeddings().register_forward_hook(replace), _recording(model) as calls:
+    with model.get_output_embeddings().register_forward_hook(make_up), _recording(model) as calls:
         run(batch)
     logits = calls[0][1].logits
     rounding = max(torch.finfo(logits.dtype).eps, 1e-5)
@@ -83,7 +116,7 @@ def _head_fault(objective: Objective, run: Run, batch: MicroBatch) -> str | None
         return "its head is not a plain linear layer"
     with _recording(model.get_output_embeddings()) as head_calls:
         own_loss = run(batch)
-    if len(head_calls) != 1 or model.base_model is model:
+    if len(head_calls) != 1 or find_decoder(model) is model:
         return "it does not apply its head once, to its decoder's output"
     if not _transforms_logits_alike(objective, run, batch, objective.head):
         objective.head.transform = LogitTransform()  # some wrappers ignore what their text model configures
@@ -102,25 +135,66 @@ def _head_fault(objective: Objective, run: Run, batch: MicroBatch) -> str | None
     return None
 
 
+def _check_router_loss(objective: Objective, run: Run, probe: Examples) -> bool:
+    """Whether pooling gives the model's own value. A model that computes none gets none."""
+    if (pooled := objective.router_loss) is None:
+        return True
+    batch = _probe_batch(objective, probe, [0])
+    objective.router_loss, model = None, objective.model
+
+    def ask(module: nn.Module, arguments: Any, keywords: dict[str, Any]) -> Any:
+        return arguments, keywords | {"output_router_logits": True}
+
+    with model.register_forward_pre_hook(ask, with_kwargs=True), _recording(model) as calls:
+        run(batch)
+    outputs = calls[0][1]
+    if not isinstance(getattr(outputs, "aux_loss", None), Tensor):
+        return True
+    objective.router_loss = pooled
+    with suppress(*_REFUSALS):
+        own = outputs.aux_loss * len(batch.label_order)
+        error = relative_error(pooled.summed(outputs, batch.to(own.device)), own)
+        return pooled.top_k is not None and error <= _TOLERANCE[objective.dtype]
+    return False
+
+
 class _Comparison:
     """The hidden states that reach the head, on the fast paths that are on, against the model's own."""
 
-    def __init__(self, objective: Objective, run: Run, probe: Examples) -> None:
-        self.objective, self.run, self.probe = objective, run, probe
+    def __init__(self, objective: Objective, run: Run, examples: Examples, row_tokens: int) -> None:
+        self.objective, self.run, self.row_tokens = objective, run, row_tokens
+        self.probe, self.long_probe = probe_examples(examples), _long_probe(examples)
         # In the order that sharing gives them, so that the labels of both line up.
-        self.chosen = Prefixes.of(probe, [0, 2, 3, 4, 5], share=True).chosen.tolist()
+        self.chosen = Prefixes.of(self.probe, [0, 2, 3, 4, 5], True, objective.feeds_whole).chosen.tolist()
         self.expected = self.hidden(self.chosen)
         self.windows: list[int | None] = []
+        # Our own blocks are for models whose code is known to depend on no length.
+        is_known = any(fused.count for fused in objective.transformed.fused_blocks)
+        self.alone = [] if is_known else [_hidden(objective, run, self.long_probe, [n]) for n in (0, 1)]
 
     def hidden(self, chosen: list[int]) -> Tensor:
-        objective = self.objective
-        head: Any = objective.head if objective.chunked else objective.model.get_output_embeddings()
-        batch = probe_batch(self.probe, chosen, objective.packed, objective.shares_prefixes)
-        with _recording(head) as calls:
-            self.run(batch)
-        states = calls[0][0][0]
-        states = states if objective.chunked else states.flatten(0, 1)[batch.predictors]
-        return states[batch.label_order]
+        return _hidden(self.objective, self.run, self.probe, chosen)
+
+    def change(self, first: list[int], second: list[int], labels: slice) -> float:
+        """Between two batches of one shape, in which rounding is the same too."""
+        with self.objective.transformed.experts.batch_invariant():
+            return relative_error(self.hidden(first)[labels], self.hidden(second)[labels])
+
+    def looks_ahead(self) -> bool:
+        shared = slice(len(self.probe[0][0]) // 3)
+        return self.change([0], [3], shared) > _TOLERANCE[self.objective.dtype]
+
+    def depends_on_length(self) -> bool:
+        """Whether the long probe's examples change in each other's company, or late in a long row."""
+        objective, lengths = self.objective, self.long_probe.lengths
+        copies = max(1, self.row_tokens // int(lengths[0]) - 1) if objective.packed else 1
+        groups = split_by_length(np.array([0] * copies + [1]), lengths, objective.length_limits)
+        for chosen in (group.tolist() for group in groups if self.alone):
+            expected = [self.alone[n] for n in chosen]
+            got = _hidden(objective, self.run, self.long_probe, chosen).split(list(map(len, expected)))
+            if max(relative_error(got[n], expected[n]) for n in (0, -1)) > _TOLERANCE[objective.dtype]:
+                return True
+        return False
 
     def windows_seen(self) -> list[int | None]:
         return self.objective.last_packing.windows_seen if self.objective.last_packing else []
@@ -131,10 +205,10 @@ class _Comparison:
             objective.set_packed(True)
             self.expected, own = self.hidden(self.chosen), self.expected
         except _REFUSALS as error:
-            return f"its attention cannot be replaced ({first_line(error)[:100]})"
+            return f"its attention cannot be replaced ({_refusal(error)})"
         self.windows = self.windows_seen()
         if len(self.windows) < objective.blocks.count:
-            return "its attention cannot be replaced"
+            return "not all of its layers have an attention that can be replaced"
         # A limit that lives only in the model's masks would not show on examples this short.
         config = objective.model.config.get_text_config()
         layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
@@ -143,20 +217,18 @@ class _Comparison:
         if (window and window < longest and window not in self.windows) or (chunk and chunk < longest):
             return "it limits attention through masks"
         last = slice(len(self.probe[0][0]) - 1, None)
-        if relative_error(self.hidden([0, 2])[last], self.hidden([1, 2])[last]) > 1e-5:
+        if self.change([0, 2], [1, 2], last) > 1e-5:
             return "packed examples would affect each other"
         if relative_error(self.expected, own) > _TOLERANCE[objective.dtype]:
             return "packed examples give other outputs than its own forward pass"
-        return None
+        return "its outputs depend on the length of the row" if self.depends_on_length() else None
 
     def fault(self) -> str | None:
         """Of a path that builds on packing. Judged token by token, since it may affect only a few."""
         try:
             got = self.hidden(self.chosen).float()
-        except (*_REFUSALS, IndexError, RuntimeError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            return f"it fails with {first_line(error)[:100]}"
+        except _REFUSALS as error:
+            return f"it fails with {_refusal(error)}"
         errors = (got - self.expected).norm(dim=1) / self.expected.float().norm(dim=1).clamp(min=1e-30)
         is_close = errors.max() <= _TOKEN_SLACK * _TOLERANCE[self.objective.dtype]
         return (
@@ -166,28 +238,55 @@ class _Comparison:
         )
 
 
+def _unpacked(comparison: _Comparison, fault: str | None, any_rank: Callable[[bool], bool]) -> str:
+    """Falls back to padding, or to single examples. Returns the line that says so."""
+    objective, name = comparison.objective, type(comparison.objective.model).__name__
+    objective.set_packed(False)
+    if any_rank(comparison.looks_ahead()):
+        raise UserError(
+            f"{name} is not a causal language model as configured: its outputs change with later tokens.",
+            "Choose a decoder-only model that predicts the next token, such as OPT, Llama or Qwen.",
+        )
+    if objective.one_by_one:
+        return f"{name} takes one example at a time, because {fault}."
+    if any_rank(comparison.depends_on_length()):
+        objective.one_by_one = True
+        return f"{name} takes one example at a time, because padding would change its outputs."
+    reason = fault or "another rank must"
+    return (
+        f"{name} takes the padded, length-sorted path, because {reason}. {advice_for_padded(objective.model)}"
+    )
+
+
 @torch.no_grad()
 def choose_path(
-    objective: Objective, run: Run, examples: Examples, longest: int, any_rank: Callable[[bool], bool] = bool
+    objective: Objective,
+    run: Run,
+    examples: Examples,
+    longest: int,
+    any_rank: Callable[[bool], bool] = bool,
+    row_tokens: int = 0,
 ) -> list[str]:
     """Turn on each fast path that proves exact. Returns a line for each that does not.
 
-    `run` computes a micro-batch's loss, through the engine where ZeRO-3 needs that.
+    `run` computes a micro-batch's loss, through the engine where ZeRO-3 needs that. `longest` is the length
+    of the longest example, and `row_tokens` that of the longest packed row.
     """
     objective.eval()
     probe, name, notes = probe_examples(examples), type(objective.model).__name__, []
-    fault = _head_fault(objective, run, probe_batch(probe, [0, 2], packed=False))
+    objective.length_limits = [limit for limit in length_limits(objective.model.config) if limit < longest]
+    if any_rank(not _check_router_loss(objective, run, probe)) and objective.router_loss:
+        objective.router_loss, objective.one_by_one = replace(objective.router_loss, top_k=None), True
+        comparison = _Comparison(objective, run, examples, row_tokens)
+        return [_unpacked(comparison, "its router's loss has a formula of its own", any_rank)]
+    fault = _head_fault(objective, run, _probe_batch(objective, probe, [0, 2]))
     objective.chunked = not any_rank(fault is not None)
     if not objective.chunked:
         notes.append(f"{name} computes its own full logits, because {fault or 'another rank must'}.")
-    comparison = _Comparison(objective, run, probe)
+    comparison = _Comparison(objective, run, examples, row_tokens)
     fault = comparison.packing_fault(longest)
     if any_rank(fault is not None):
-        objective.set_packed(False)
-        return [
-            *notes,
-            f"{name} takes the padded, length-sorted path, because {fault or 'another rank must'}.",
-        ]
+        return [*notes, _unpacked(comparison, fault, any_rank)]
     # Decided for the whole run: ZeRO needs every rank to produce its gradients in the same order.
     few_scored = np.count_nonzero(examples.loss_mask) <= _MOSTLY_SCORED * len(examples.loss_mask)
     paths = {
@@ -196,7 +295,10 @@ def choose_path(
             "runs its own blocks",
         ),
         "shares_prefixes": (True, "computes shared prefixes once for each example"),
-        "scored_last_block": (few_scored, "computes its last block for every token"),
+        "scored_last_block": (
+            few_scored and not objective.router_loss,
+            "computes its last block for every token",
+        ),
     }
     for path, (is_wanted, fallback) in paths.items():
         setattr(objective, path, is_wanted)

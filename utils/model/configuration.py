@@ -9,6 +9,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     PretrainedConfig,
@@ -60,9 +61,22 @@ def _require_model(name: str) -> None:
         ) from None
 
 
+def _has_own_code(config: PretrainedConfig) -> bool:
+    return "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+
+
+def loads_as_wrapper(config: PretrainedConfig) -> bool:
+    """Whether transformers offers this text decoder only inside a model that also takes images."""
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or _has_own_code(config):
+        return False
+    text = config.get_text_config()
+    is_decoder = text is not config and not getattr(text, "is_encoder_decoder", False)
+    return is_decoder and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
 def _require_causal(name: str, config: PretrainedConfig, trust_remote_code: bool) -> None:
-    built_in = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
-    own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    built_in = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or loads_as_wrapper(config)
+    own_code = _has_own_code(config)
     if own_code and not built_in and not trust_remote_code:
         raise needs_remote_code(name)
     # BERT and BART have causal variants in transformers, so they would load and train to no purpose.
@@ -116,3 +130,14 @@ def position_limit(config: PretrainedConfig) -> int | None:
     text = config.get_text_config()
     limits = (getattr(text, key, None) for key in _POSITION_LIMITS)
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+
+def length_limits(config: PretrainedConfig) -> list[int]:
+    """The lengths above which the model treats all of a sequence's tokens otherwise, as LongRoPE does."""
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or getattr(text, "rope_scaling", None) or {}
+    key, limits = "original_max_position_embeddings", set()
+    for part in (rope, *(value for value in rope.values() if isinstance(value, dict))):  # by type of layer
+        if "long_factor" in part or "long_mscale" in part:
+            limits.add(part.get(key) or getattr(text, key, None))
+    return sorted(filter(None, limits))

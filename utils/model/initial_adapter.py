@@ -2,7 +2,8 @@
 
 import pickle
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from torch import Tensor
 from utils.errors import UserError
 from utils.model.base_model import LoadedModel
 from utils.model.checkpoint_adapter import read_weights, trained_token_ids
+from utils.model.experts.peft_layout import from_peft, wrapper_names
+from utils.model.experts.stack import ADAPTER_SUFFIX, ExpertStack
 from utils.model.tensor_names import PublishedClass
 from utils.settings import Settings
 from utils.settings.adapter_config import (
@@ -79,7 +82,9 @@ def read_adapter(folder: Path, published: PublishedClass | None = None) -> Initi
     tensors, token_rows = {}, {}
     rename = published.our_name if published else str
     for key, tensor in stored.items():
-        name = key.removeprefix(PEFT_PREFIX).replace(".base_layer.", ".")
+        name = key.removeprefix(PEFT_PREFIX)
+        if not name.endswith(tuple(_FACTORS)):  # there, it tells the adapters of one module apart
+            name = name.replace(".base_layer.", ".")
         if name.endswith(TOKEN_ROWS_KEY):
             module = name.removesuffix(TOKEN_ROWS_KEY)
             token_rows[rename(module)] = _token_ids(folder, module, len(tensor)), tensor
@@ -91,12 +96,32 @@ def read_adapter(folder: Path, published: PublishedClass | None = None) -> Initi
     return InitialAdapter(folder, tensors, token_rows)
 
 
-def read_initial(folder: Path, loaded: LoadedModel, settings: Settings) -> InitialAdapter:
+def _with_expert_layout(
+    adapter: InitialAdapter, loaded: LoadedModel, stacks: Mapping[str, ExpertStack]
+) -> InitialAdapter:
+    rename = loaded.published.our_name if loaded.published else str
+    listed = read_adapter_config(adapter.folder).get("target_parameters") or ()
+    ends = tuple(f".{rename(str(target))}" for target in listed)
+    targeted = {name: stack for name, stack in stacks.items() if f".{name}".endswith(ends)}
+    tensors = dict(adapter.tensors)
+    for name, wrapper in wrapper_names(targeted).items():
+        keys = [wrapper + end for end in _FACTORS.values()]
+        try:
+            factors = from_peft(stacks[name], [tensors.pop(key).T for key in keys])
+        except (KeyError, RuntimeError) as error:
+            raise UserError(f"The adapter in {adapter.folder} does not fit {name}.", _OTHER_MODEL) from error
+        tensors |= {name + ADAPTER_SUFFIX + end: t for end, t in zip(_FACTORS.values(), factors, strict=True)}
+    return replace(adapter, tensors=tensors)
+
+
+def read_initial(
+    folder: Path, loaded: LoadedModel, settings: Settings, stacks: Mapping[str, ExpertStack]
+) -> InitialAdapter:
     """A PEFT adapter or a checkpoint."""
     if not is_checkpoint(folder):
-        return read_adapter(folder, loaded.published)
+        return _with_expert_layout(read_adapter(folder, loaded.published), loaded, stacks)
     weights, start = read_weights(folder), started_from(folder)
-    earlier = read_initial(start, loaded, settings) if start else InitialAdapter(folder, {}, {})
+    earlier = read_initial(start, loaded, settings, stacks) if start else InitialAdapter(folder, {}, {})
     flat_rows = {name: weights.pop(name) for name in list(weights) if name.endswith(_CHECKPOINT_ROWS)}
     token_rows = {}
     ids = sorted(trained_token_ids(folder, settings) | set(earlier.token_ids)) if flat_rows else []
@@ -127,19 +152,21 @@ def vocabulary_size(folder: Path, loaded: LoadedModel) -> int:
     return max([whole, *(token + 1 for token in adapter.token_ids)])
 
 
-def adapted_layers(model: Any, adapter: InitialAdapter) -> list[str]:
+def adapted_layers(model: Any, adapter: InitialAdapter, stacks: Mapping[str, ExpertStack]) -> list[str]:
+    """The names of linear layers, and of the weights of experts."""
     tensors, folder = adapter.tensors, adapter.folder
     ends = tuple(_FACTORS.values())
     layers = list(dict.fromkeys(name.rpartition(".")[0] for name in tensors if name.endswith(ends)))
     if not layers:
         raise UserError(f"The adapter in {folder} has no LoRA weights of linear layers.")
-    modules = dict(model.named_modules())
+    of_experts = {name + ADAPTER_SUFFIX: name for name in stacks}
+    modules = dict(model.named_modules()).keys() | of_experts
     for layer in layers:
         if layer not in modules:
             raise UserError(f"The adapter in {folder} is for {layer}, which this model lacks.", _OTHER_MODEL)
         if any(layer + end not in tensors for end in ends):
             raise UserError(f"The adapter in {folder} has only one of the two factors of {layer}.")
-    return layers
+    return [of_experts.get(layer, layer) for layer in layers]
 
 
 def _check_fit(model: Any, tensors: dict[str, Tensor], folder: Path) -> None:

@@ -10,11 +10,14 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub.utils import enable_progress_bars
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from utils.errors import UserError
 from utils.model.base_model import BaseModel, LoadedModel
+from utils.model.configuration import loads_as_wrapper
+from utils.model.four_bit import bitsandbytes, expected_layers, is_in_4bit, quantization_of, take_quantized
 from utils.model.load_failures import explain_loading
+from utils.model.scope import read_directly
 from utils.model.tensor_names import find_published_class
 from utils.settings import Settings
 
@@ -23,22 +26,34 @@ log = logging.getLogger(__name__)
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
-def is_quantized(config: Any) -> bool:
-    return any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
+def _auto_class(config: Any) -> Any:
+    return AutoModelForImageTextToText if loads_as_wrapper(config) else AutoModelForCausalLM
+
+
+def _require_trainable_form(config: Any, settings: Settings) -> None:
+    name = settings.model_name_or_path
+    if is_in_4bit(config):
+        if not settings.lora_dim:
+            raise UserError(
+                f"{name} is quantized to 4 bits, so its weights cannot train.",
+                "Add --lora_dim 16 to train adapters on it, or give the model that it was made from.",
+            )
+    elif quantization_of(config):
+        raise UserError(
+            f"{name} is quantized, in another format than bitsandbytes' 4 bits.",
+            "Give the model that it was made from; --load_in_4bit quantizes that as it loads.",
+        )
 
 
 def build_meta_model(config: Any, settings: Settings) -> LoadedModel:
     """The model's modules and shapes, with no storage behind them."""
-    if is_quantized(config):
-        raise UserError(
-            f"{settings.model_name_or_path} is quantized.",
-            "Give the model that it was made from; --load_in_4bit quantizes that as it loads.",
-        )
+    _require_trainable_form(config, settings)
     with torch.device("meta"), explain_loading(settings.model_name_or_path):
-        model = AutoModelForCausalLM.from_config(
+        model = _auto_class(config).from_config(
             copy.deepcopy(config), trust_remote_code=settings.trust_remote_code
         )
-    return LoadedModel(model, find_published_class(model, config))
+    in_4bit = expected_layers(model, config) if is_in_4bit(config) else {}
+    return LoadedModel(model, find_published_class(model, config), in_4bit=in_4bit)
 
 
 def load_model(config: Any, settings: Settings) -> LoadedModel:
@@ -50,11 +65,15 @@ def load_model(config: Any, settings: Settings) -> LoadedModel:
         enable_progress_bars()  # a download can take minutes
     # In transformers 5.17, the default attention leaves a softcap out without a word.
     softcapped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    takes_4bit = is_in_4bit(config) and bool(settings.lora_dim)  # without adapters, transformers runs it
+    if is_in_4bit(config):
+        bitsandbytes()
     with explain_loading(settings.model_name_or_path):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = _auto_class(config).from_pretrained(
             settings.model_name_or_path,
             config=config,
             dtype="auto",
+            device_map="cpu" if takes_4bit else None,
             attn_implementation="eager" if softcapped else None,
             trust_remote_code=settings.trust_remote_code,
             output_loading_info=True,
@@ -67,7 +86,8 @@ def load_model(config: Any, settings: Settings) -> LoadedModel:
             f"{settings.model_name_or_path} lacks {len(missing)} tensors, such as {missing[0]}.",
             "They would start at random. Check that the weights belong to this config.json and are complete.",
         )
-    return LoadedModel(model, find_published_class(model, config))
+    in_4bit = take_quantized(model, read_directly(model, also_dtype=True)) if takes_4bit else {}
+    return LoadedModel(model, find_published_class(model, config), in_4bit=in_4bit)
 
 
 def open_model(config: Any, settings: Settings) -> LoadedModel:

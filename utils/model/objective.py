@@ -11,6 +11,7 @@ from utils.data.batching.packing import MicroBatch
 from utils.model.attention.interface import PACKED_ATTENTION
 from utils.model.attention.layout import Packing
 from utils.model.loss import ChunkedHead, LogitTransform, score_labels, total_loss
+from utils.model.router_loss import RouterLoss, outputs_router_logits
 from utils.model.transforms.pipeline import TransformedModel
 
 
@@ -26,6 +27,11 @@ def _use_sparse_embeddings(model: Any) -> bool:
     return embeddings.sparse
 
 
+def find_decoder(model: Any) -> Any:
+    """What the model applies its head to, or the model itself if it has no such part."""
+    return getattr(model, "model", model) if model.base_model is model else model.base_model
+
+
 class Objective(nn.Module):
     """Starts on the model's own forward pass. `choose_path` turns on what it finds to be exact."""
 
@@ -38,6 +44,10 @@ class Objective(nn.Module):
         self.packed = self.chunked = False
         # Each of these needs packing.
         self.fused_blocks = self.scored_last_block = self.shares_prefixes = False
+        self.one_by_one = False  # for a model that even padding would change
+        self.length_limits: list[int] = []  # a micro-batch has examples from only one side of each
+        self.router_loss = None if transformed.choices.linear_layers_only else RouterLoss.of(model)
+        self.last_router_loss: Tensor | None = None  # summed as the language loss is, without its coefficient
         self.last_packing: Packing | None = None
         # transformers has no public way to read this.
         self._own_attention = model.config._attn_implementation
@@ -47,6 +57,11 @@ class Objective(nn.Module):
             self.head = ChunkedHead(head, LogitTransform.of(model.config), transformed.token_rows.of_head)
         self._sparse_embeddings = _use_sparse_embeddings(model)
 
+    @property
+    def feeds_whole(self) -> bool:
+        """Whether the tokens after an example's last label matter too."""
+        return bool(self.one_by_one or self.length_limits or self.router_loss)
+
     def set_packed(self, packed: bool) -> None:
         self.model.set_attn_implementation(PACKED_ATTENTION if packed else self._own_attention)
         self.packed = packed
@@ -54,6 +69,8 @@ class Objective(nn.Module):
     def _inputs(self, batch: MicroBatch) -> dict[str, Any]:
         # Padding is on the right, where a causal model cannot see it, so no mask is needed.
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
+        if outputs_router_logits(self.model):
+            inputs["output_router_logits"] = self.router_loss is not None
         if self.packed:
             self.last_packing = Packing(batch.positions, batch.input_ids.device)
             self.last_packing.fused_blocks = self.fused_blocks
@@ -63,23 +80,38 @@ class Objective(nn.Module):
         return inputs
 
     def forward(self, batch: MicroBatch, per_label: bool = False) -> Tensor:
-        """The summed loss. With `per_label`, and without gradients, what `score_labels` gives."""
+        """The summed language loss. With `per_label`, and without gradients, what `score_labels` gives.
+
+        Its gradient includes that of the router's loss, whose value is left in `last_router_loss`.
+        """
         self.transformed.before_forward()
         with torch.autocast(batch.input_ids.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            result = (
+            result, outputs = (
                 self._chunked(batch, self.head) if self.chunked and self.head else self._own_logits(batch)
             )
-        return result if per_label or torch.is_grad_enabled() else total_loss(result[0], batch.label_counts)
+        if per_label:
+            return result
+        loss = result if torch.is_grad_enabled() else total_loss(result[0], batch.label_counts)
+        if self.router_loss is None:
+            return loss
+        balance = self.router_loss.summed(outputs, batch)
+        self.last_router_loss = balance.detach()
+        return loss + self.router_loss.coefficient * (balance - balance.detach())
 
-    def _chunked(self, batch: MicroBatch, head: ChunkedHead) -> Tensor:
+    def _chunked(self, batch: MicroBatch, head: ChunkedHead) -> tuple[Tensor, Any]:
         # Autograd adds a dense gradient to a sparse one in place, but not the other way round.
         # An alias that is made first has its gradient handed over last.
         weight = torch.ops.aten.alias(head.weight) if self._sparse_embeddings else None
-        hidden = self.model.base_model(**self._inputs(batch))[0].flatten(0, 1)
-        return head(hidden.index_select(0, batch.label_positions), batch.labels, batch.label_counts, weight)
+        outputs = find_decoder(self.model)(**self._inputs(batch))
+        hidden = outputs[0].flatten(0, 1).index_select(0, batch.label_positions)
+        outputs = outputs if self.router_loss else None  # frees the other rows before the head runs
+        return head(hidden, batch.labels, batch.label_counts, weight), outputs
 
-    def _own_logits(self, batch: MicroBatch) -> Tensor:
-        logits = self.model(**self._inputs(batch)).logits.flatten(0, 1).index_select(0, batch.label_positions)
+    def _own_logits(self, batch: MicroBatch) -> tuple[Tensor, Any]:
+        outputs = self.model(**self._inputs(batch))
+        logits = outputs.logits.flatten(0, 1).index_select(0, batch.label_positions)
+        outputs = outputs if self.router_loss else None
         if not torch.is_grad_enabled():
-            return score_labels(logits, batch.labels, LogitTransform())
-        return total_loss(F.cross_entropy(logits.float(), batch.labels, reduction="none"), batch.label_counts)
+            return score_labels(logits, batch.labels, LogitTransform()), outputs
+        losses = F.cross_entropy(logits.float(), batch.labels, reduction="none")
+        return total_loss(losses, batch.label_counts), outputs

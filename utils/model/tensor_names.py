@@ -19,6 +19,8 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from utils.model.configuration import loads_as_wrapper
+
 natural_order = dot_natural_key  # layer 2 before layer 10
 
 
@@ -96,6 +98,8 @@ def _with_prefix_replaced(name: str, prefixes: dict[str, str]) -> str:
 
 def find_published_class(model: Any, config: Any) -> PublishedClass | None:
     """`config` is the whole of config.json, of which `model.config` may be only the text part."""
+    if loads_as_wrapper(config):  # loaded whole, but PEFT's auto class for causal models does not know it
+        return PublishedClass(type(model).__name__, {})
     name = next(iter(config.architectures or ()), "")
     if type(model.config) is type(config) or (kind := getattr(transformers, name, None)) is None:
         return None

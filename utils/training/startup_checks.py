@@ -11,6 +11,7 @@ from utils.data.examples import Examples
 from utils.data.prepare import PreparedData
 from utils.errors import UserError, first_line
 from utils.machine import kernel_check, memory
+from utils.machine.memory_plan import largest_batch
 from utils.model.comparison import choose_path, probe_examples, relative_error
 from utils.training.trainer import Trainer
 
@@ -123,7 +124,8 @@ def run_startup_checks(
     if trainer.objective.dtype == torch.float16:
         _require_fp16_range(trainer, data.train)
     longest = max(trainer.planning.work.longest, int(data.eval.lengths.max(initial=0)))
-    for note in choose_path(trainer.objective, run, data.train, longest, comm.all_reduce_any):
+    row_tokens = largest_batch(trainer.planning.work, trainer.plan)
+    for note in choose_path(trainer.objective, run, data.train, longest, comm.all_reduce_any, row_tokens):
         log.info(note)
     if not trainer.objective.shares_prefixes and trainer.planning.without_sharing:
         trainer.planning = trainer.planning.without_sharing

@@ -14,6 +14,7 @@ from utils.cpu.heap import release_freed_memory, trim_heap
 from utils.data.batching.micro_batches import plan_micro_batches
 from utils.data.batching.packing import MicroBatch, collate, count_labels
 from utils.data.batching.prefixes import Prefixes, step_prefixes
+from utils.data.batching.steps import split_by_length
 from utils.data.examples import Examples
 from utils.errors import UserError
 from utils.machine.memory import resident_bytes
@@ -73,8 +74,16 @@ class Trainer:
         self, examples: Examples, chosen: Sequence[int], tokens: int, most: int | None = None
     ) -> list[list[Prefixes]]:
         """Each rank's micro-batches of the chosen examples."""
-        step = step_prefixes(examples, chosen, self.objective.shares_prefixes, self.comm.device.type)
-        return plan_micro_batches(step, self.comm.ranks.world_size, tokens, self.objective.packed, most)
+        objective, comm = self.objective, self.comm
+        groups: list[list[Prefixes]] = [[] for _ in range(comm.ranks.world_size)]
+        most = 1 if objective.one_by_one else most
+        for part in split_by_length(np.asarray(chosen, np.int64), examples.lengths, objective.length_limits):
+            step = step_prefixes(
+                examples, part, objective.shares_prefixes, comm.device.type, objective.feeds_whole
+            )
+            planned = plan_micro_batches(step, len(groups), tokens, objective.packed, most)
+            groups = [earlier + more for earlier, more in zip(groups, planned, strict=True)]
+        return groups
 
     def batch(self, examples: Examples, group: Prefixes | Sequence[int]) -> MicroBatch:
         group = group if isinstance(group, Prefixes) else Prefixes.of(examples, group, share=False)
@@ -90,10 +99,11 @@ class Trainer:
         self.engine.set_gradient_accumulation_boundary(is_last)
         loss = self.engine(batch)
         self.engine.backward(loss * weight, scale_wrt_gas=False)
-        return loss.detach()
+        router_loss = self.objective.last_router_loss if self.objective.router_loss else None
+        return loss.detach()[None] if router_loss is None else torch.stack([loss.detach(), router_loss])
 
     def accumulate(self, step: StagedStep) -> Tensor:
-        """Returns this rank's summed loss."""
+        """Returns this rank's summed loss, and then its router's loss if there is one."""
         if not self.objective.training:
             self.objective.train()
         # DeepSpeed averages over the ranks, and we want the mean over the step's labels.
@@ -106,7 +116,7 @@ class Trainer:
                 for batch in batches:
                     self.stopping.before_micro_batch()
                     losses.append(self.backward(batch, weight, batch is batches[-1]))
-                return torch.stack(losses).sum()
+                return torch.stack(losses).sum(0)
             except torch.OutOfMemoryError:
                 pass  # handled outside, once the traceback has let go of the activations
             self.use_less_memory(recoverable=self.plan.zero_stage == 0)
@@ -143,7 +153,10 @@ class Trainer:
         while True:
             self.stopping.after_micro_batches()
             grad_norm = step_engine(self.engine) if self.plan.zero_stage else self._step_unpartitioned()
-            result = StepResult(float(self.comm.all_reduce_sum(loss_sum)) / step.labels, grad_norm)
+            loss, *router_loss = (
+                total / step.labels for total in self.comm.all_reduce_sum(loss_sum).tolist()
+            )
+            result = StepResult(loss, grad_norm, *router_loss)
             if not result.skipped:
                 self.loss_scale.count_good_step()
                 return result

@@ -32,6 +32,7 @@ class MicroBatch:
     positions: np.ndarray
     predictors: np.ndarray  # `label_positions`
     label_order: np.ndarray  # for each example's scored tokens in turn, their index in `labels`
+    examples: list[tuple[np.ndarray, int]]  # the flat indices of each one's tokens, and its count of labels
 
     def to(self, device: torch.device) -> "MicroBatch":
         if device.type == "cpu":
@@ -64,12 +65,14 @@ def collate(examples: Examples, group: Prefixes, packed: bool, device: str = "cp
     positions = (np.arange(len(ids)) - added.sum() * packed) % width
     path = np.zeros(width, dtype=np.int64)  # the index in `ids` of each of the example's tokens
     found: list[np.ndarray] = [np.zeros((2, 0), dtype=np.int64)]
+    paths = []
     for example, start, shared, length in zip(group.chosen, starts, group.shared, group.lengths, strict=True):
         tokens, loss_mask = examples[example]
         own = path[shared:length] = np.arange(start, start + length - shared)
         ids[own], positions[own] = tokens[shared:length], np.arange(shared, length)
         scored = np.flatnonzero(loss_mask)
         found.append(np.stack([path[scored - 1], tokens[scored]]))
+        paths.append((path[:length].copy(), len(scored)))
     predictors, labels = np.concatenate(found, axis=1)
     kept, counts, order = _merge_labels(predictors, labels)
     return MicroBatch(
@@ -81,6 +84,7 @@ def collate(examples: Examples, group: Prefixes, packed: bool, device: str = "cp
         positions=positions,
         predictors=predictors[kept],
         label_order=order,
+        examples=paths,
     )
 
 

@@ -18,10 +18,15 @@ class Prefixes:
     shared: np.ndarray  # how many of those the example before it has too
 
     @classmethod
-    def of(cls, examples: Examples, chosen: Sequence[int] | np.ndarray, share: bool) -> "Prefixes":
-        """Without `share`, the examples keep their order, and count as having nothing in common."""
+    def of(
+        cls, examples: Examples, chosen: Sequence[int] | np.ndarray, share: bool, whole: bool = False
+    ) -> "Prefixes":
+        """Without `share`, the examples keep their order, and count as having nothing in common.
+
+        With `whole`, every token is fed, for a model to which those after the last label matter.
+        """
         inputs = [
-            tokens[: len(mask) - 1 - mask[::-1].argmax()]
+            tokens if whole else tokens[: len(mask) - 1 - mask[::-1].argmax()]
             for tokens, mask in map(examples.__getitem__, chosen)
         ]
         order = sorted(range(len(inputs)), key=lambda i: inputs[i].tobytes()) if share else range(len(inputs))
@@ -55,9 +60,9 @@ class Prefixes:
 
 
 def step_prefixes(
-    examples: Examples, chosen: Sequence[int] | np.ndarray, may_share: bool, device: str
+    examples: Examples, chosen: Sequence[int] | np.ndarray, may_share: bool, device: str, whole: bool = False
 ) -> Prefixes:
-    step = Prefixes.of(examples, chosen, may_share)
+    step = Prefixes.of(examples, chosen, may_share, whole)
     return step if step.saving >= _LEAST_SAVING[device] else step.unshared()
 
 

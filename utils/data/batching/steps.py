@@ -1,7 +1,7 @@
 """Which examples make each optimizer step. Only the seed, the data and the step size decide it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
 
@@ -31,3 +31,9 @@ def training_steps(examples: int, examples_per_step: int, steps: int, seed: int)
                 yield Step(next(numbers), epoch, order[start : start + examples_per_step])
 
     return islice(endless(), steps)
+
+
+def split_by_length(chosen: np.ndarray, lengths: np.ndarray, limits: Sequence[int]) -> list[np.ndarray]:
+    """The chosen examples, in groups that exceed the same of the ascending `limits`."""
+    exceeded = np.searchsorted(limits, lengths[chosen])
+    return [chosen[exceeded == count] for count in np.unique(exceeded)]

@@ -92,6 +92,8 @@ def packed_attention(
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     """transformers' attention interface: [1, heads, tokens, size] in, [1, tokens, heads, size] out."""
+    if (scales := keywords.pop("query_scales", None)) is not None:
+        query = query * scales[:, None]
     tensors = {
         name for name, given in keywords.items() if isinstance(given, Tensor) and "position_ids" not in name
     }

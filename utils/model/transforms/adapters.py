@@ -1,7 +1,7 @@
 """Adds LoRA adapters and freezes the rest. Owns them, and every parameter that trains as it stands."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -10,42 +10,34 @@ from torch import Tensor, nn
 
 from lora import (
     LinearLayer_LoRA,
-    convert_linear_layer_to_lora,
     gathered,
     is_linear,
     lora_layers,
-    only_optimize_lora_parameters,
+    wrap_layers,
     wrappable_layers,
 )
 from utils.errors import UserError
 from utils.model.base_model import LoadedModel
 from utils.model.blocks import find_blocks
+from utils.model.experts.peft_layout import to_peft, wrapper_names
+from utils.model.experts.stack import ExpertStack
 from utils.model.initial_adapter import InitialAdapter, adapted_layers, load_adapter, read_initial
+from utils.model.scope import report_unreachable, resolve_scope
 from utils.model.transforms.base import PeftAdapter, Transform, Update
+from utils.model.transforms.choices import Choices
+from utils.model.transforms.experts import GroupedExperts
 from utils.settings import Settings
 
-ALL_LINEAR = "all-linear"
 
-
-def _all_linear(model: Any) -> list[str]:
-    """As in PEFT, all but the head. A vision tower is left out too, since text gives it no gradient."""
-    decoder, head = find_blocks(model)[0].rpartition(".")[0], model.get_output_embeddings()
-    return [
-        name
-        for name, layer in wrappable_layers(model).items()
-        if name.startswith(decoder) and layer is not head
-    ]
-
-
-def _freeze_matrices(model: Any) -> None:
-    """Matrices outside the scope stay frozen, those of mixture-of-experts layers too."""
+def _matrices(model: Any) -> Iterator[nn.Parameter]:
+    """Those outside the scope stay frozen too, and so do the matrices of mixture-of-experts layers."""
     embeddings = model.get_input_embeddings().weight
     for module in model.modules():
         if not isinstance(module, nn.Embedding):
             for name, parameter in module.named_parameters(recurse=False):
-                is_matrix = (is_linear(module) and name == "weight") or parameter.dim() > 2
-                if is_matrix and parameter is not embeddings:
-                    parameter.requires_grad_(False)
+                is_matrix = (isinstance(module, nn.Linear) or is_linear(module)) and name == "weight"
+                if (is_matrix or parameter.dim() > 2) and parameter is not embeddings:
+                    yield parameter
 
 
 def _value_of(parameter: Tensor, base: Tensor) -> Tensor:
@@ -53,8 +45,11 @@ def _value_of(parameter: Tensor, base: Tensor) -> Tensor:
 
 
 class Adapters(Transform):
-    def __init__(self, settings: Settings, adapters_only: bool, loaded: LoadedModel) -> None:
-        self._settings, self._adapters_only, self._loaded = settings, adapters_only, loaded
+    def __init__(
+        self, settings: Settings, choices: Choices, loaded: LoadedModel, experts: GroupedExperts
+    ) -> None:
+        self._settings, self._choices, self._loaded, self._experts = settings, choices, loaded, experts
+        self.stacks: dict[str, ExpertStack] = {}  # those that have adapters
         self.layers: dict[str, LinearLayer_LoRA] = {}
         self.initial: InitialAdapter | None = None
         # The base model's parameters that train, or that came with --init_adapter. A tied one has two names.
@@ -65,40 +60,56 @@ class Adapters(Transform):
         replaced: set[int] = set()
         if self._settings.lora_dim:
             if folder := self._settings.init_adapter:
-                self.initial = read_initial(folder, self._loaded, self._settings)
+                self.initial = read_initial(folder, self._loaded, self._settings, self._experts.stacks)
             self._wrap(model)
             if self.initial:
                 replaced = set(map(id, load_adapter(model, self.initial)))
-            if self._adapters_only:
-                only_optimize_lora_parameters(model)
-            else:
-                _freeze_matrices(model)
+            self._freeze(model, base_parameters.values())
         self.changed = {n: p for n, p in base_parameters.items() if p.requires_grad or id(p) in replaced}
         self._linear_layers = {name for name, module in model.named_modules() if is_linear(module)}
 
-    def _scope(self, model: Any) -> list[str]:
-        parts = self._settings.lora_module_name
-        scope = [name for part in parts for name in (_all_linear(model) if part == ALL_LINEAR else [part])]
+    def _freeze(self, model: Any, base_parameters: Iterable[nn.Parameter]) -> None:
+        frozen = set(map(id, _matrices(model)))
+        if (
+            not self._choices.linear_layers_only
+        ):  # PEFT could save the experts' biases only with their weights
+            frozen |= {id(stack.bias) for stack in self._experts.stacks.values()}
+        for parameter in base_parameters:
+            if self._choices.adapters_only or id(parameter) in frozen:
+                parameter.requires_grad_(False)
+
+    def _scope(self, model: Any) -> set[str]:
+        parts, stacks = self._settings.lora_module_name, self._experts.stacks
+        if not (parts or self.initial):
+            parts = (find_blocks(model)[0] + ".",)
+            if next(model.parameters()).is_meta:
+                report_unreachable(model, stacks)
+        scope = resolve_scope(model, parts, stacks, self._choices.linear_layers_only)
         if self.initial:
-            return scope + adapted_layers(model, self.initial)
-        return scope or [find_blocks(model)[0] + "."]
+            given = adapted_layers(model, self.initial, stacks)
+            if others := set(given) - wrappable_layers(model).keys() - stacks.keys():
+                raise UserError(
+                    f"The adapter in {self.initial.folder} wraps {min(others)}, "
+                    "which is no linear layer with a weight of its own.",
+                    "Merge it with PEFT, and use that model.",
+                )
+            scope.update(given)
+        return scope
 
     def _wrap(self, model: Any) -> None:
-        settings, rank = self._settings, self._settings.lora_dim
+        settings, rank, scope = self._settings, self._settings.lora_dim, self._scope(model)
         # The layer divides by the rank.
         alpha = settings.lora_alpha * (math.sqrt(rank) if settings.use_rslora else 1)
         torch.manual_seed(settings.seed)
-        try:
-            convert_linear_layer_to_lora(model, self._scope(model), rank, alpha, settings.lora_dropout)
-        except ValueError as error:
-            cure = "Change --lora_module_name, or leave it out to wrap every block."
-            if settings.init_adapter and not settings.lora_module_name:
-                cure = "The adapter wraps that layer. Merge it with PEFT, and use that model."
-            raise UserError(str(error), cure) from error
-        self.layers = lora_layers(model)
+        linear = [name for name in wrappable_layers(model) if name in scope]
+        self.layers = lora_layers(wrap_layers(model, linear, rank, alpha, settings.lora_dropout))
+        self.stacks = {name: stack for name, stack in self._experts.stacks.items() if name in scope}
+        added: list[Any] = [
+            stack.add_adapters(rank, alpha, settings.lora_dropout) for stack in self.stacks.values()
+        ]
         is_peft_recipe = settings.lora_alpha != 1 or settings.use_rslora
         if settings.lora_init == "peft" or (settings.lora_init is None and is_peft_recipe):
-            for layer in self.layers.values():  # from a bound of 1/sqrt(rank) to one of 1/sqrt(inputs)
+            for layer in (*self.layers.values(), *added):  # from a bound of 1/sqrt(rank) to 1/sqrt(inputs)
                 layer.adapter_parameters()[0].data.mul_(math.sqrt(rank / layer.in_features))
 
     def updates(self) -> Iterator[Update]:
@@ -106,6 +117,8 @@ class Adapters(Transform):
             yield Update(name, [parameter], partial(_value_of, parameter))
         for name, layer in self.layers.items():
             yield Update(f"{name}.weight", layer.adapter_parameters(), layer.merged_weight)
+        for name, stack in self.stacks.items():
+            yield Update(name, stack.factors, stack.merged_weight)
 
     def add_to_adapter(self, adapter: PeftAdapter) -> None:
         for name, layer in self.layers.items():
@@ -118,10 +131,22 @@ class Adapters(Transform):
             "lora_alpha": int(settings.lora_alpha) if settings.lora_alpha % 1 == 0 else settings.lora_alpha,
             "use_rslora": settings.use_rslora,
             "lora_dropout": settings.lora_dropout,
-            "fan_in_fan_out": next(iter(self.layers.values())).storage.fan_in_fan_out,
+            "fan_in_fan_out": any(layer.storage.fan_in_fan_out for layer in self.layers.values()),
             "target_modules": list(self.layers),
         }
+        if self.stacks:
+            self._add_experts(adapter)
         self._add_base_parameters(adapter)
+
+    def _add_experts(self, adapter: PeftAdapter) -> None:
+        for name, wrapper in wrapper_names(self.stacks).items():
+            with gathered(factors := self.stacks[name].factors):
+                for letter, factor in zip("AB", to_peft(self.stacks[name], *factors), strict=True):
+                    adapter.add(f"{wrapper}.lora_{letter}.weight", factor)
+        # PEFT matches the ends of names, and these ends also fit a class that wraps the language model.
+        decoder = find_blocks(self._model)[0].rpartition(".")[0]
+        adapter.config["target_parameters"] = [name.removeprefix(f"{decoder}.") for name in self.stacks]
+        adapter.config["lora_dropout"] = 0.0  # PEFT refuses any other beside target_parameters
 
     def _add_base_parameters(self, adapter: PeftAdapter) -> None:
         """PEFT takes a linear layer's bias by itself, and any other parameter with its whole module."""

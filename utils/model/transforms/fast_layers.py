@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lora import LinearLayer_LoRA, WeightStorage, base_linear, compute_dtype, is_conv1d
+from lora import LinearLayer_LoRA, WeightStorage, base_linear, compute_dtype, is_conv1d, is_linear
 from utils.cpu.norms import CpuLayerNorm, CpuRmsNorm
 from utils.model.transforms.base import Transform
 
@@ -114,7 +114,7 @@ class FastLayers(Transform):
         for name, module in modules.items():
             if module is head and type(module) is nn.Linear:
                 head.forward = MethodType(_head, head)  # transformers and the loss know it by its class
-            elif type(module) is nn.Linear or is_conv1d(module):
+            elif module is not head and is_linear(module):
                 model.set_submodule(name, FastLinear(module, name).train(module.training))
             elif type(module) is nn.LayerNorm:
                 modules[name].forward = MethodType(_layer_norm, module)

@@ -10,6 +10,8 @@ from utils.model.base_model import LoadedModel
 from utils.model.transforms.adapters import Adapters
 from utils.model.transforms.base import PeftAdapter, Placement, Transform, Update
 from utils.model.transforms.block_runner import BlockRunner
+from utils.model.transforms.choices import Choices
+from utils.model.transforms.experts import GroupedExperts
 from utils.model.transforms.fast_layers import FastLayers
 from utils.model.transforms.last_block import ScoredLastBlock
 from utils.model.transforms.llama_block import FusedLlamaBlocks
@@ -17,8 +19,9 @@ from utils.model.transforms.lora_groups import GroupLoraLayers
 from utils.model.transforms.opt_block import FusedOptBlocks
 from utils.model.transforms.prepack import Prepack
 from utils.model.transforms.quantize import Quantize
+from utils.model.transforms.query_scales import PackedQueryScales
 from utils.model.transforms.token_rows import GrowEmbeddings, TokenRows
-from utils.model.transforms.trainable import Choices, parameter_groups
+from utils.model.transforms.trainable import parameter_groups
 from utils.settings import Settings
 
 
@@ -30,18 +33,23 @@ class TransformedModel:
     ) -> None:
         model = self.model = loaded.model
         self.loaded, self.choices = loaded, choices
-        self.adapters = Adapters(settings, choices.adapters_only, loaded)
+        self.experts = GroupedExperts()
+        self.adapters = Adapters(settings, choices, loaded, self.experts)
         self.token_rows = TokenRows([*new_token_ids, *choices.untrained_token_ids], self.adapters)
-        self.quantize = Quantize(settings.load_in_4bit, self.adapters)
+        self.quantize = Quantize(
+            settings.load_in_4bit, loaded, self.adapters, None if choices.linear_layers_only else self.experts
+        )
         lora_groups = GroupLoraLayers()
-        self.prepack = Prepack(self.quantize, lora_groups)
+        self.prepack = Prepack(self.quantize, lora_groups, self.experts)
         self.fused_blocks = FusedOptBlocks(), FusedLlamaBlocks(lora_groups)
         self.blocks = BlockRunner()
         self.transforms: list[Transform] = [
             GrowEmbeddings(new_token_ids, settings.init_adapter, loaded),
+            self.experts,
             self.adapters,
             self.token_rows,  # of the embeddings that the adapters left frozen
             FastLayers(),
+            PackedQueryScales(),
             self.quantize,  # these three decide how the weights of the layers above are stored
             lora_groups,
             self.prepack,

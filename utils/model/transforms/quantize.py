@@ -1,9 +1,8 @@
-"""QLoRA: frozen linear weights kept in bitsandbytes' NF4, and dequantized for one matmul at a time."""
+"""QLoRA: frozen weights kept in bitsandbytes' 4 bits, and dequantized for one matmul at a time."""
 
-import logging
-import sys
 from collections.abc import Iterator
-from functools import cache, partial
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,120 +10,149 @@ from torch import Tensor, nn
 
 from lora import WeightStorage, addmm_
 from utils.cpu.heap import drop_file_pages
-from utils.errors import UserError
+from utils.model.base_model import LoadedModel
+from utils.model.experts.stack import ExpertStack, StackStorage
+from utils.model.four_bit import BLOCK, Format, Quantized, bitsandbytes
 from utils.model.initial_adapter import ON_4BIT
+from utils.model.scope import read_directly
 from utils.model.transforms.adapters import Adapters
 from utils.model.transforms.base import PeftAdapter, Placement, Transform, Update
+from utils.model.transforms.experts import GroupedExperts
 from utils.model.transforms.fast_layers import StoredLayer, stored_layers
 
-_BLOCK = 64  # elements that share one scale
+_MOST_DEQUANTIZED = 2**29  # elements; the experts of a larger stack are dequantized one by one
 
 
-@cache
-def _bitsandbytes() -> Any:
-    # On some CPUs the import fetches and runs an inference kernel from the Hub, which is of no use here.
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    kernels = sys.modules.pop("kernels", None)
-    sys.modules["kernels"] = None  # type: ignore[assignment]
-    try:
-        from bitsandbytes import functional
-    except ImportError as error:
-        raise UserError(
-            f"--load_in_4bit needs bitsandbytes, which cannot be imported: {error}",
-            "Install it with `pip install bitsandbytes`.",
-        ) from error
-    finally:
-        del sys.modules["kernels"]
-        if kernels:
-            sys.modules["kernels"] = kernels
-    return functional
+def _frozen(tensor: Tensor, placement: Placement) -> nn.Parameter:
+    return nn.Parameter(tensor.to(placement.device), requires_grad=False)
 
 
-def _dequantize(quantized: Tensor, scales: Tensor, outputs: int, inputs: int, like: Tensor) -> Tensor:
-    functional, shape = _bitsandbytes(), torch.Size((outputs, inputs))
-    state = functional.QuantState(scales, shape, blocksize=_BLOCK, quant_type="nf4", dtype=like.dtype)
-    return functional.dequantize_4bit(quantized, state)
-
-
-# Opaque to torch.compile, and dependent on the other operand. It would otherwise dequantize once, and keep
-# the result for the backward pass.
-_dequantize_op = torch.library.custom_op("step1_qlora::dequantize", _dequantize, mutates_args=())
-_dequantize_op.register_fake(lambda quantized, scales, outputs, inputs, like: like.new_empty(outputs, inputs))
-
-
-class Nf4Storage(WeightStorage):
+def _quantize(matrix: Tensor, fan_in_fan_out: bool, placement: Placement) -> Quantized:
     """Rounds to the training dtype first and quantizes rows of inputs, as transformers does in loading."""
+    matrix = matrix.to(placement.device).to(placement.dtype)
+    return Quantized.of(matrix.T if fan_in_fan_out else matrix)
 
-    def __init__(self, layer: StoredLayer, placement: Placement) -> None:
+
+class FourBitStorage(WeightStorage):
+    def __init__(self, layer: StoredLayer, quantized: Quantized, placement: Placement) -> None:
         super().__init__(layer.storage.fan_in_fan_out)
-        self._inputs, self._outputs, self._dtype = layer.in_features, layer.out_features, placement.dtype
-        weight = layer.weight.data.to(placement.device).to(placement.dtype)
-        weight = (weight.T if self.fan_in_fan_out else weight).contiguous()
-        try:
-            quantized, state = _bitsandbytes().quantize_4bit(weight, blocksize=_BLOCK, quant_type="nf4")
-        except RuntimeError as error:
-            # It imports without its native library, and says so only at the first call.
-            if "bitsandbytes" not in str(error):
-                raise
-            raise UserError(
-                f"bitsandbytes cannot run on {placement.device}: {' '.join(str(error).split())[:300]}",
-                "`python -m bitsandbytes` shows more. Install a build for torch's CUDA version.",
-            ) from error
-        layer.weight = nn.Parameter(quantized, requires_grad=False)
+        self._format, self._dtype = quantized.format, placement.dtype
+        layer.weight = _frozen(quantized.codes, placement)
         # A parameter of the layer, so that ZeRO-3 gathers it with the weight.
-        self.scales = layer.weight_scales = nn.Parameter(state.absmax, requires_grad=False)
+        self.scales = layer.weight_scales = _frozen(quantized.scales, placement)
 
     def describe(self, weight: Tensor) -> tuple[int, int, torch.dtype]:
-        return self._inputs, self._outputs, self._dtype
+        return self._format.shape[1], self._format.shape[0], self._dtype
 
     def values(self, weight: Tensor) -> Tensor:
-        like = torch.empty(0, dtype=self._dtype)
-        matrix = _dequantize(weight, self.scales, self._outputs, self._inputs, like)
+        matrix = self._format.values(weight, self.scales)
         return matrix.T.contiguous() if self.fan_in_fan_out else matrix
 
     def addmm(
         self, start: Tensor | None, x: Tensor, weight: Tensor, backward: bool, beta: float = 1
     ) -> Tensor:
-        dequantize = _dequantize_op if torch.compiler.is_compiling() else _dequantize
-        matrix = dequantize(weight, self.scales, self._outputs, self._inputs, x)
+        matrix = self._format.values(weight, self.scales, x)
         return addmm_(start, x, matrix if backward else matrix.T, beta)
+
+
+def dequantized_at_once(stack: ExpertStack) -> int:
+    """The most elements. A GPU's grouped matmul takes all the experts, if their blocks of scales line up."""
+    each = stack.in_features * stack.out_features
+    return each * stack.experts if each * stack.experts <= _MOST_DEQUANTIZED and not each % BLOCK else each
+
+
+class FourBitStack(StackStorage):
+    """The weight is [experts, bytes], and each expert is quantized as a linear layer would be."""
+
+    def __init__(self, stack: ExpertStack, placement: Placement) -> None:
+        super().__init__(stack.storage.fan_in_fan_out)
+        experts = [_quantize(matrix, self.fan_in_fan_out, placement) for matrix in stack.weight.data]
+        self._format: Format = experts[0].format
+        self.has_whole = dequantized_at_once(stack) > stack.in_features * stack.out_features
+        # In place, since whoever still holds the old parameter would keep all the 16-bit experts alive.
+        stack.weight.data = torch.stack([expert.codes.flatten() for expert in experts])
+        self.scales = _frozen(torch.stack([expert.scales for expert in experts]), placement)
+        stack.module.register_parameter(f"{stack.name}_scales", self.scales)
+
+    def addmm(self, start: Tensor | None, x: Tensor, weight: Tensor, expert: int, backward: bool) -> Tensor:
+        matrix = self._format.values(weight[expert], self.scales[expert], x)
+        return addmm_(start, x, matrix if backward else matrix.T)
+
+    def whole(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        outputs, inputs = self._format.shape
+        if self.has_whole:
+            form = replace(self._format, shape=(len(weight) * outputs, inputs))
+            stack = form.values(weight, self.scales.flatten()).view(-1, outputs, inputs)
+        else:
+            stack = torch.stack(list(map(self._format.values, weight, self.scales)))
+        return (stack.mT if self.fan_in_fan_out else stack).to(dtype)
 
 
 def _dequantized(layer: StoredLayer, base: Tensor) -> Tensor:
     return layer.storage.values(layer.weight)
 
 
-class Quantize(Transform):
-    """Takes the frozen linear layers but the head, as transformers does."""
+def _dequantized_stack(stack: ExpertStack, base: Tensor) -> Tensor:
+    return stack.storage.whole(stack.weight, torch.float32)
 
-    def __init__(self, enabled: bool, adapters: Adapters) -> None:
-        self._enabled, self._adapters = enabled, adapters
+
+class Quantize(Transform):
+    """Takes the frozen experts and linear layers but the head. A 4-bit checkpoint's layers stay as stored."""
+
+    def __init__(
+        self, enabled: bool, loaded: LoadedModel, adapters: Adapters, experts: GroupedExperts | None
+    ) -> None:
+        self._enabled, self._stored, self._adapters, self._experts = (
+            enabled,
+            loaded.in_4bit,
+            adapters,
+            experts,
+        )
         self.layers: dict[str, StoredLayer] = {}
+        self.stacks: dict[str, ExpertStack] = {}
 
     def apply(self, model: Any) -> None:
-        if self._enabled:
-            _bitsandbytes()
-            head, changed = model.get_output_embeddings(), self._adapters.changed
-            layers = stored_layers(model).items()
-            self.layers = {
-                n: layer for n, layer in layers if layer is not head and f"{n}.weight" not in changed
-            }
+        if not (self._enabled or self._stored):
+            return
+        bitsandbytes()
+        head, changed = model.get_output_embeddings(), self._adapters.changed
+        needed_whole = read_directly(model, also_dtype=True)
+        self.layers = {
+            name: layer
+            for name, layer in stored_layers(model).items()
+            if not (layer is head or name in needed_whole or f"{name}.weight" in changed)
+            and (name in self._stored or not self._stored)
+        }
+        if self._enabled and self._experts:
+            self.stacks = {name: stack for name, stack in self._experts.stacks.items() if name not in changed}
 
     def place(self, placement: Placement) -> Iterator[nn.Parameter]:
-        for layer in self.layers.values():
-            stored = layer.weight.data
-            storage = layer.storage = Nf4Storage(layer, placement)
-            drop_file_pages(stored)
-            for parameter in (layer.weight, storage.scales):
-                if placement.partition:
-                    placement.partition(parameter)
-                yield parameter
+        for parameter in self._quantize_each(placement):
+            if placement.partition:
+                placement.partition(parameter)
+            yield parameter
+
+    def _quantize_each(self, placement: Placement) -> Iterator[nn.Parameter]:
+        for name, layer in self.layers.items():
+            weight, stored = layer.weight.data, self._stored.get(name)
+            quantized = stored or _quantize(weight, layer.storage.fan_in_fan_out, placement)
+            storage = layer.storage = FourBitStorage(layer, quantized, placement)
+            drop_file_pages(stored.codes if stored else weight)
+            yield from (layer.weight, storage.scales)
+        for stack in self.stacks.values():
+            weight = stack.weight.data
+            of_stack = stack.storage = FourBitStack(stack, placement)
+            drop_file_pages(weight)
+            yield from (stack.weight, of_stack.scales)
 
     def updates(self) -> Iterator[Update]:
         """The merged model has the quantized values, since the adapters were trained on those."""
         for name, layer in self.layers.items():
             parameters = list(layer.parameters(recurse=False))
             yield Update(f"{name}.weight", parameters, partial(_dequantized, layer), first=True)
+        for name, stack in self.stacks.items():
+            parameters = [stack.weight, stack.module.get_parameter(f"{stack.name}_scales")]
+            yield Update(name, parameters, partial(_dequantized_stack, stack), first=True)
 
     def add_to_adapter(self, adapter: PeftAdapter) -> None:
-        adapter.metadata |= ON_4BIT if self.layers else {}
+        adapter.metadata |= ON_4BIT if self._enabled and (self.layers or self.stacks) else {}

@@ -1,7 +1,6 @@
 """What trains where the flags leave that open, and at which rate."""
 
 import logging
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,29 +9,13 @@ from torch import nn
 
 from lora import full_shape, lora_parameters
 from utils.model.blocks import find_blocks
+from utils.model.experts.stack import ExpertAdapters
+from utils.model.transforms.choices import Choices
 from utils.model.transforms.token_rows import untrained_token_ids
 from utils.printable import printable
 from utils.settings import Settings
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Choices:
-    """What follows from the model and the data. A checkpoint keeps it, so that a run resumes as it began."""
-
-    adapters_only: bool
-    untrained_token_ids: tuple[int, ...] = ()
-
-    @classmethod
-    def from_checkpoint(cls, state: dict[str, Any]) -> "Choices":
-        if stored := state.get("choices"):
-            return cls(stored["adapters_only"], tuple(stored["untrained_token_ids"]))
-        # Release 0.1.0 stored none, but the names of its trainable parameters tell.
-        names: Collection[str] = state["updates"]
-        return cls(
-            all(name.endswith(("lora_right_weight", "lora_left_weight", "token_row")) for name in names)
-        )
 
 
 def trains_adapters_only(model: Any, settings: Settings) -> bool:
@@ -75,7 +58,8 @@ def parameter_groups(model: nn.Module, settings: Settings, adapters_only: bool) 
         adapter_rate = rate if rate is not None and adapters_only else 5e-4
     if rate is None:
         rate = 1e-3 if settings.lora_dim else 1e-5
-    adapters = lora_parameters(model)
+    of_experts = (module for module in model.modules() if isinstance(module, ExpertAdapters))
+    adapters = lora_parameters(model) + [p for module in of_experts for p in module.adapter_parameters()]
     taken = set(map(id, adapters))
     others = [p for p in model.parameters() if p.requires_grad and id(p) not in taken]
     # Told apart by shape, since every architecture names its norms differently.

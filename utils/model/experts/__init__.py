@@ -1,0 +1,1 @@
+"""The fused experts of a mixture of experts, run on the tokens that are routed to each."""
