@@ -43,7 +43,7 @@ SHAPES = {
     "1.3b": Shape(24, 2048, 32),
     "qwen3-1.7b": Shape(28, 2048, 16, 151936, "qwen3", key_heads=8, head_size=128, inner=6144),
     # OLMoE-1B-7B's layers: fewer of them, and for a CPU at half their width.
-    "moe": Shape(4, 1024, 8, 8192, "qwen3_moe", 8, 128, inner=512, experts=64, active_experts=8),
+    "moe": Shape(2, 1024, 8, 4096, "qwen3_moe", 8, 128, inner=512, experts=64, active_experts=8),
     "moe-3.5b": Shape(8, 2048, 16, 50304, "qwen3_moe", 16, 128, inner=1024, experts=64, active_experts=8),
     # So little arithmetic that a step shows the host's time.
     "narrow-opt": Shape(24, 32, 2, vocabulary=256),

@@ -148,6 +148,6 @@ def test_two_ranks_match_one_under_every_zero_stage(replies, tmp_path):
     for name in runs:
         train_here(*flags(name, 1))
         one, two = (tmp_path / f"{name}-{ranks}" for ranks in (1, 2))
-        for key in ("loss", "grad_norm"):
+        for key in ("loss", "grad_norm", "router_loss"):
             assert logged(two, key) == pytest.approx(logged(one, key), rel=1e-4)
         assert error(*(load(folder)(torch.arange(3, 30)[None]).logits for folder in (two, one))) < 1e-3

@@ -115,7 +115,7 @@ def evaluation_tokens(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
 
 def _frozen_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
     # A 4-bit weight has an fp32 scale for every 64 elements, and one matrix at a time is dequantized.
-    at_once = max(2 * size.hidden * size.inner, size.dequantized_experts * (work.device == "cuda"))
+    at_once = 2 * size.hidden * size.inner
     quantized = size.frozen_in_4bit * 9 // 16 + min(size.frozen_in_4bit, at_once) * work.value_bytes
     whole = size.frozen - size.frozen_in_4bit + size.frozen_in_blocks * plan.prepacked
     return whole * work.value_bytes + quantized
@@ -174,6 +174,7 @@ def _working_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
     )
     cast_adapters = value * max(0, adapters - size.expert_adapters) * (plan.zero_stage < 3)
     in_block += (4 + value) * size.expert_adapters // size.blocks  # one layer's cast, and its gradient
+    in_block += value * size.dequantized_experts * on_gpu
     peak = max(tokens * kept + cast_adapters + max(in_loss, in_block), head_gradient) + head_gradient
     if plan.zero_stage == 0 and plan.tokens >= work.step_tokens:
         # With one micro-batch a step, the gradients appear only as the activations go.

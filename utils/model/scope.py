@@ -16,12 +16,14 @@ from utils.model.blocks import find_blocks
 log = logging.getLogger(__name__)
 
 ALL_LINEAR = "all-linear"
-_ROUTER_NAMES = ("router", "gate")
+_ONLY_BY_NAME = ("router", "indexer", "encoder_attn", "crossattention", "cross_attn")
+# PEFT refuses `out_proj` in these, since their kernels read its weight directly.
+_MAMBAS_IN_PEFT = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 _MOST_NAMES = 7
 
 
 @cache
-def _weight_reads(kind: type, splits_layers: bool) -> set[tuple[str, str]]:
+def _weight_reads(kind: Any, splits_layers: bool) -> set[tuple[str, str]]:
     """("child", "dtype") for each `child.weight.dtype` in a class's methods; ("child", "") for other uses.
 
     From the code and not from a trial, since another device or a kernel library takes other branches.
@@ -54,12 +56,19 @@ def read_directly(model: Any, also_dtype: bool = False) -> set[str]:
     }
 
 
-def _routers(model: nn.Module) -> Iterator[str]:
+def _only_by_name(model: nn.Module) -> Iterator[str]:
+    """Routers, and the parts to which text gives no gradient."""
     for name, module in model.named_modules():
         children = dict(module.named_children())
-        for child in _ROUTER_NAMES if "experts" in children else _ROUTER_NAMES[:1]:
-            if child in children:
-                yield from (inner for inner, _ in children[child].named_modules(prefix=f"{name}.{child}"))
+        for child in children.keys() & {*_ONLY_BY_NAME, *["gate"] * ("experts" in children)}:
+            yield from (inner for inner, _ in children[child].named_modules(prefix=f"{name}.{child}"))
+
+
+def _bypassed(model: Any) -> set[str]:
+    names = read_directly(model)
+    if model.config.model_type in _MAMBAS_IN_PEFT:
+        names.update(name for name, _ in model.named_modules() if name.endswith(".out_proj"))
+    return names
 
 
 def _matching(part: str, names: Collection[str], model: Any) -> list[str]:
@@ -83,7 +92,7 @@ def resolve_scope(model: Any, parts: Sequence[str], experts: Collection[str], ev
     With `every_linear`, it takes routers and layers that cannot train too, but no experts.
     """
     names = [*wrappable_layers(model), *(() if every_linear else experts)]
-    routers, bypassed = (set(), set()) if every_linear else (set(_routers(model)), read_directly(model))
+    by_name, bypassed = (set(), set()) if every_linear else (set(_only_by_name(model)), _bypassed(model))
     scope: set[str] = set()
     left_out: list[str] = []
     for part in parts:
@@ -94,7 +103,7 @@ def resolve_scope(model: Any, parts: Sequence[str], experts: Collection[str], ev
                 f"Such layers here: {listed or 'none'}",
                 "Change --lora_module_name, or leave it out to wrap every block.",
             )
-        wanted = [name for name in found if name not in routers or name.endswith(part)] or found
+        wanted = [name for name in found if name not in by_name or name.endswith(part)] or found
         scope.update(name for name in wanted if name not in bypassed)
         left_out += [name for name in wanted if name in bypassed]
     reason = f"{type(model).__name__} reads the weights of {_kinds(left_out)} directly"

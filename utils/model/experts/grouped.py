@@ -185,7 +185,7 @@ def _gradients(job: Projection, grads: Tensor, x: Any, dropped: Any, hidden: Any
     """Of the input, the input after dropout, the weight, and A and B if there are any."""
     routing, stack, factors = job.routing, job.stack, job.factors(grads.dtype)
     d_weight = torch.zeros_like(stack.weight) if stack.weight.requires_grad else None
-    d_factors = [torch.zeros_like(factor, dtype=torch.float32) for factor in (factors or ())[:2]]  # type: ignore[arg-type]
+    d_factors = [torch.zeros_like(factor, dtype=torch.float32) for factor in (factors or ())[:2]]
     d_rows, d_dropped = [], []
     for part in routing.parts:
         grad, d_branch = routing.read(grads, part.rows, job.to_tokens), None
