@@ -96,9 +96,9 @@ class Builder:
         needs_eval = not self._settings.eval_data_path
         selection = select_rows(source, train_rows, rows - train_rows, self._settings.seed, needs_eval)
         if self._settings.eval_only and needs_eval:
-            origin = f"its {source.eval_split} split" if source.eval_split else "it has no evaluation split"
-            origin = selection.eval_origin if source.train else origin
-            selection = replace(selection, train=selection.train[:0], eval_origin=origin)
+            split = f"its {source.eval_split} split" if source.eval_split else "it has no evaluation split"
+            split = selection.eval_origin if source.train else split
+            selection = replace(selection, train=selection.train[:0], eval_origin=split)
         parts, positions = np.full(rows, -1, dtype=np.int8), np.zeros(rows)
         for part, chosen in enumerate((selection.train, selection.eval)):
             parts[chosen] = part

@@ -67,7 +67,9 @@ def _ancestor(folder: Path) -> str | None:
     """The Hub model that an earlier run's result came from."""
     for name in CARD_NAMES:
         with suppress(OSError, ValueError, LookupError, TypeError, yaml.YAMLError):
-            metadata = next(yaml.safe_load_all((folder / name).read_bytes().partition(b"\n---\n")[0]), {})
+            metadata: Any = next(
+                yaml.safe_load_all((folder / name).read_bytes().partition(b"\n---\n")[0]), {}
+            )
             if _TAG in metadata["tags"]:
                 return str(metadata["base_model"])
     return None
