@@ -191,7 +191,16 @@ def test_the_gpu_suite_goes_on_after_a_failing_stage(tmp_path):
     outcomes = [line.split()[1:3] for line in (tmp_path / "results/stages.txt").read_text().splitlines()]
     passed = [
         [stage, "passed"]
-        for stage in ("fp16", "bf16", "small_card", "benchmark", "shared", "unshared", "small_steps")
+        for stage in (
+            "fp16",
+            "bf16",
+            "small_card",
+            "benchmark",
+            "shared",
+            "unshared",
+            "small_steps",
+            "experts",
+        )
     ]
     assert outcomes == [["tests", "failed"], *passed]
 

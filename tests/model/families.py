@@ -33,6 +33,11 @@ FAMILIES = {
         "mamba_d_state": 4,
         "pad_token_id": 2,
     },
+    "longcat_flash": _TOKENS  # two attentions in each block
+    | {"hidden_size": 64, "num_layers": 1, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 8}
+    | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16, "q_lora_rank": 16, "kv_lora_rank": 16}
+    | {"ffn_hidden_size": 32, "expert_ffn_hidden_size": 16, "n_routed_experts": 4, "zero_expert_num": 2}
+    | {"moe_topk": 2, "max_position_embeddings": 320},
     "mistral3": {
         "text_config": _HEADS | {"model_type": "ministral3"},
         "vision_config": _TOWER | {"model_type": "pixtral", "head_dim": 8, "image_size": 16, "patch_size": 4},

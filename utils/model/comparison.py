@@ -81,9 +81,11 @@ def _hidden(objective: Objective, run: Run, probe: Examples, chosen: list[int]) 
     """What reaches the head, for each label in turn."""
     head: Any = objective.head if objective.chunked else objective.model.get_output_embeddings()
     batch = _probe_batch(objective, probe, chosen)
-    with _recording(head) as calls:
+    with _recording(head) as calls, _recording(objective.model) as outputs:
         run(batch)
-    states = calls[0][0][0]
+    states = calls[0][0][0] if calls else None
+    if states is None or not (objective.chunked or states.shape[:-1] == batch.input_ids.shape):
+        states = outputs[0][1].logits  # the head is not given one row for each token
     states = states if objective.chunked else states.flatten(0, 1)[batch.predictors]
     return states[batch.label_order]
 
@@ -289,6 +291,8 @@ def choose_path(
         return [*notes, _unpacked(comparison, fault, any_rank)]
     # Decided for the whole run: ZeRO needs every rank to produce its gradients in the same order.
     few_scored = np.count_nonzero(examples.loss_mask) <= _MOSTLY_SCORED * len(examples.loss_mask)
+    # The router's loss reads every row, and so does a second attention in the same block.
+    may_skip_rows = not objective.router_loss and len(comparison.windows) == objective.blocks.count
     paths = {
         "fused_blocks": (
             any(fused.count for fused in objective.transformed.fused_blocks),
@@ -296,7 +300,7 @@ def choose_path(
         ),
         "shares_prefixes": (True, "computes shared prefixes once for each example"),
         "scored_last_block": (
-            few_scored and not objective.router_loss,
+            few_scored and may_skip_rows,
             "computes its last block for every token",
         ),
     }
