@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import copy
 import math
-import platform
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -498,7 +497,9 @@ def _bias_gradient(grad: Tensor, bias: Tensor) -> Tensor:
 
 _ALIGNMENT_BYTES = 16
 _HAS_FP32_OUTPUT = hasattr(torch.ops.aten.mm, "dtype")  # from torch 2.8
-_ONEDNN_FOR_FP32 = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
+_ONEDNN_FOR_FP32 = (
+    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
 
 
 def compute_dtype(tensor: Tensor, own: torch.dtype | None = None) -> torch.dtype:
@@ -550,7 +551,8 @@ def matmul_as(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     """a @ b in `dtype`, without first rounding to the operands' 16 bits where the kernel allows."""
     if dtype == torch.float32 and supports_fp32_output(a):
         return torch.mm(a, b, out_dtype=dtype)
-    return matmul(a, b).to(dtype)
+    result = matmul(a, b)
+    return result if result.dtype == dtype else result.to(dtype)
 
 
 def supports_fp32_output(a: Tensor) -> bool:
@@ -561,7 +563,6 @@ def supports_fp32_output(a: Tensor) -> bool:
 
 
 def _is_for_onednn(matrix: Tensor) -> bool:
-    """torch gives fp32 matmuls to MKL, which on AMD's processors has half of oneDNN's speed."""
-    if not matrix.is_cpu or torch.compiler.is_compiling():
-        return False
-    return matrix.is_mkldnn or (matrix.dtype == torch.float32 and _ONEDNN_FOR_FP32)
+    """torch gives fp32 matmuls to MKL, which does not use AVX-512 on AMD's processors. oneDNN does."""
+    suits = matrix.is_cpu and (matrix.is_mkldnn or (_ONEDNN_FOR_FP32 and matrix.dtype == torch.float32))
+    return suits and not torch.compiler.is_compiling()

@@ -34,21 +34,18 @@ class CpuRmsNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        values = x.to(torch.float32, copy=True)
-        inverse = (
-            torch.linalg.vector_norm(values, dim=-1, keepdim=True)
-            .square_()
-            .div_(x.shape[-1])
-            .add_(eps)
-            .rsqrt_()
-        )
+        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        inverse = norm.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
         ctx.save_for_backward(x, weight, inverse)
-        return values.mul_(inverse).mul_(weight).to(x.dtype)
+        return (x * inverse).mul_(weight).to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, weight, inverse = ctx.saved_tensors
-        normed, values = x * inverse, grad.to(torch.float32, copy=True)
-        d_weight = (values * normed).flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
-        along = (values.mul_(weight) * normed).mean(-1, keepdim=True)
-        return values.addcmul_(normed, along, value=-1).mul_(inverse).to(x.dtype), d_weight, None
+        d_weight = (x * inverse).mul_(grad).flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        # Layer norm's fused kernel, told that the mean is 0, differs only by centring the gradient.
+        d_x = torch.ops.aten.native_layer_norm_backward(
+            grad, x, weight.shape, torch.zeros_like(inverse), inverse, weight, None, [True, False, False]
+        )[0]
+        centre = (grad @ weight.to(x.dtype)).unsqueeze_(-1).mul_(inverse)
+        return d_x.add_(centre, alpha=1 / x.shape[-1]), d_weight, None

@@ -74,6 +74,7 @@ def start_engine(
     if config["zero_optimization"]["stage"] == 0:
         # The step reduces once its micro-batches are done, so that a rank can redo them on its own.
         engine.enable_backward_allreduce = False
+        engine.zero_grad = optimizer.zero_grad  # its own walks every module, at every step
     return engine, optimizer
 
 

@@ -24,7 +24,14 @@ def _one_sequence(query: Tensor, key: Tensor, value: Tensor, options: AttentionO
         mask = mask.triu_(earlier - options.window + 1) if options.window else mask
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
     output = F.scaled_dot_product_attention(
-        query, key, value, mask, options.dropout, is_causal=mask is None, scale=options.scale
+        query,
+        key,
+        value,
+        mask,
+        options.dropout,
+        is_causal=mask is None,
+        scale=options.scale,
+        enable_gqa=query.is_cpu,
     )
     return output[0].transpose(0, 1)
 
@@ -32,7 +39,9 @@ def _one_sequence(query: Tensor, key: Tensor, value: Tensor, options: AttentionO
 def one_by_one(
     query: Tensor, key: Tensor, value: Tensor, batch: Sequences, options: AttentionOptions
 ) -> Tensor:
-    keys, values = (_repeat_heads(tensor, query.shape[1]).split(batch.key_lengths) for tensor in (key, value))
+    if query.is_cuda:  # there, grouped heads would rule out the memory-efficient kernel
+        key, value = (_repeat_heads(tensor, query.shape[1]) for tensor in (key, value))
+    keys, values = key.split(batch.key_lengths), value.split(batch.key_lengths)
     sequences = zip(query.split(batch.query_lengths), keys, values, strict=True)
     return torch.cat([_one_sequence(q, k, v, options) for q, k, v in sequences])
 

@@ -71,11 +71,12 @@ class RmsNorm:
 
     def forward(self, x: Tensor) -> Tensor:
         dtype = compute_dtype(x)
-        weight = self.module.weight.float() + self.offset
+        weight = self.module.weight.float() + self.offset if self.offset else self.module.weight
+        x = x if x.dtype == dtype else x.to(dtype)
+        if _eager_on_cpu(x):
+            return CpuRmsNorm.apply(x, weight.float(), self.eps)
         with torch.autocast(x.device.type, enabled=False):
-            if _eager_on_cpu(x):
-                return CpuRmsNorm.apply(x.to(dtype), weight, self.eps)
-            return F.rms_norm(x.to(dtype), weight.shape, weight.to(dtype), self.eps)
+            return F.rms_norm(x, weight.shape, weight.to(dtype), self.eps)
 
 
 @torch.no_grad()

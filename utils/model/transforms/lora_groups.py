@@ -29,6 +29,7 @@ from utils.model.transforms.base import Placement, Transform
 
 _FAMILIES = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 # Up to this sum of ranks, a matmul by their block-diagonal B is bound by memory, and so its zeros are free.
+# That does not hold on a CPU in fp32.
 _MOST_FUSED_RANK = 96
 
 
@@ -80,7 +81,8 @@ class LoraGroup:
         is_dense = all(
             type(layer.storage) is WeightStorage and not layer.storage.fan_in_fan_out for layer in layers
         )
-        self.fused = len(layers) > 1 and is_dense and len(layers) * self._rank <= _MOST_FUSED_RANK
+        is_fast = placement.dtype.itemsize == 2 or placement.device.type == "cuda"
+        self.fused = len(layers) > 1 and is_dense and is_fast and len(layers) * self._rank <= _MOST_FUSED_RANK
 
         def zeros(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=placement.dtype, device=placement.device)
