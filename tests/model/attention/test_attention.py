@@ -155,3 +155,12 @@ def test_a_kernel_that_is_wrong_or_missing_fails_its_check():
         aligned_with_the_first_key, gathered=True
     )
     assert not passes(varlen.flash, gathered=False)  # the CPU has none
+
+
+@pytest.mark.parametrize(("device", "dtype"), PRECISIONS)
+def test_one_query_for_each_sequence_with_grouped_heads(device, dtype):
+    """Flash attention has a path of its own for this, which is made for generation."""
+    positions, options = positions_of([(0, 40), (20, 9), (0, 3)]), AttentionOptions(0.2)
+    rows, inputs = np.array([39, 48, 51]), random_inputs(52, device, dtype, 2)
+    got = interface.attend(*inputs, Packing(positions, torch.device(device), rows), options)
+    assert_same(got[rows], masked_softmax(inputs, positions, options)[rows], inputs, dtype, slack=1.5)

@@ -1,7 +1,7 @@
 """Runs adapted layers that read one input, such as the query, key and value, as one operation.
 
 A step of few tokens is bound by the host, so each group's operands are prepared ahead, and those of all
-groups are brought up to date with a single call.
+groups are brought up to date together.
 """
 
 from collections.abc import Iterator, Sequence
@@ -120,7 +120,8 @@ class LoraGroup:
             return self.parts(x)[0]
         if layer not in self._waiting or self._waiting[layer][0] is not x:
             parts = self.parts(x)
-            outputs = parts[0].split(self.widths, dim=-1) if len(parts) == 1 else parts
+            # With a plain split, autograd would refuse a model that clamps these in place, as OLMo does.
+            outputs = parts[0].unsafe_split_with_sizes(self.widths, dim=-1) if len(parts) == 1 else parts
             self._waiting = {member: (x, out) for member, out in zip(self.layers, outputs, strict=True)}
         return self._waiting.pop(layer)[1]
 
@@ -170,8 +171,8 @@ def _siblings(model: nn.Module) -> Iterator[list[LinearLayer_LoRA]]:
 class GroupLoraLayers(Transform):
     def __init__(self) -> None:
         self.groups: list[LoraGroup] = []
-        self._copies: list[Tensor] = []
-        self._parameters: list[Tensor] = []
+        # The copies and their parameters, by kind: a GPU copies a list at once only if all are dense and alike.
+        self._copies: dict[tuple[bool, bool], tuple[list[Tensor], list[Tensor]]] = {}
 
     def apply(self, model: Any) -> None:
         self.groups = [LoraGroup(layers) for layers in _siblings(model)]
@@ -183,8 +184,12 @@ class GroupLoraLayers(Transform):
         if placement.partition:  # ZeRO-3 has a block's parameters only while that block runs
             return []
         for group in self.groups:
-            self._copies += group.prepare(placement)
-            self._parameters += group.parameters
+            for copy, parameter in zip(group.prepare(placement), group.parameters, strict=True):
+                copies, parameters = self._copies.setdefault(
+                    (copy.is_contiguous(), parameter.requires_grad), ([], [])
+                )
+                copies.append(copy)
+                parameters.append(parameter)
         return [layer.weight for layer in self.fused_layers]
 
     @property
@@ -192,11 +197,11 @@ class GroupLoraLayers(Transform):
         return [layer for group in self.groups if group.fused for layer in group.layers]
 
     def before_forward(self) -> None:
-        if self._copies:
-            with torch.no_grad():
-                torch._foreach_copy_(self._copies, self._parameters)
+        with torch.no_grad():
+            for copies, parameters in self._copies.values():
+                torch._foreach_copy_(copies, parameters)
 
     def release(self) -> None:
-        self._copies, self._parameters = [], []
+        self._copies = {}
         for group in self.groups:
             group.operands = None
