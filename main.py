@@ -6,7 +6,8 @@ import sys
 from functools import partial
 
 from utils.console import run_and_explain, start_log
-from utils.machine.allocator import configure_torch_allocators
+from utils.cpu.heap import configure_host_allocator
+from utils.machine.allocator import configure_gpu_allocator
 from utils.machine.device_check import start_device_check
 from utils.machine.ranks import Ranks
 from utils.output.folder import check_folder, check_writable
@@ -41,7 +42,8 @@ def main(ranks: Ranks) -> None:
     if ranks.is_first and settings.enable_tensorboard:
         check_writable(settings.tensorboard_path, "--tensorboard_path")
 
-    configure_torch_allocators()
+    configure_gpu_allocator()
+    configure_host_allocator()
     with start_device_check(settings, ranks) as device_check:
         # Imported only now, so that the checks above answer at once, and the probe's start overlaps ours.
         gc.disable()

@@ -97,10 +97,11 @@ def _plan(job: Job, dtype: str, comm: Communicator) -> Planning:
         gradient_checkpointing=True,
         per_device_train_batch_size=_PLANNED_EXAMPLES,
         gradient_accumulation_steps=1,
+        max_steps=1,
         zero_stage=3 if is_partitioned else 0,
         offload=settings.offload and is_partitioned,
     )
-    planning = plan_memory(settings, job.size, job.data, 1, DTYPES[dtype], comm)
+    planning = plan_memory(settings, job.size, job.data, DTYPES[dtype], comm)
     log.info("Memory: about %.1f GiB", planning.predicted_bytes / 2**30)
     return planning
 

@@ -28,7 +28,7 @@ from utils.model.transforms.pipeline import TransformedModel
 from utils.model.transforms.trainable import Choices
 from utils.output.checkpoint_folder import own_checkpoints
 from utils.output.curves import draw_curves
-from utils.output.export import Result, bytes_to_save, export, files_to_save
+from utils.output.export import ExportJob, bytes_to_save, export, files_to_save
 from utils.output.folder import OutputFolder, check_space, check_writable
 from utils.output.model_card import write_cards
 from utils.output.ownership import ASIDE, SETTINGS, SUMMARY
@@ -49,7 +49,9 @@ log = logging.getLogger(__name__)
 _CPU = torch.device("cpu")
 
 
-def _restore(checkpoint: Path, settings: Settings, config: Any) -> tuple[Result, TrainState, dict[str, Any]]:
+def _restore(
+    checkpoint: Path, settings: Settings, config: Any
+) -> tuple[ExportJob, TrainState, dict[str, Any]]:
     """The model as a resumed run would build it, its history, and the figures for summary.json."""
     stored = read_state(checkpoint)
     started_from(checkpoint)
@@ -80,7 +82,7 @@ def _restore(checkpoint: Path, settings: Settings, config: Any) -> tuple[Result,
         "exported_from_step": state.step,
     }
     stop_token_ids = recall_form(tokenizer)[1] or [end_token_id(tokenizer, settings)]
-    return Result(transformed, tokenizer, stop_token_ids, settings), state, summary
+    return ExportJob(transformed, tokenizer, stop_token_ids, settings), state, summary
 
 
 def _refuse_a_runs_folder(checkpoint: Path, folder: Path) -> None:

@@ -31,7 +31,7 @@ from utils.model.transforms.base import Placement
 from utils.model.transforms.pipeline import TransformedModel
 from utils.model.transforms.trainable import Choices, choose, trains_adapters_only
 from utils.output.curves import draw_curves
-from utils.output.export import Result, bytes_to_save, export, files_to_save
+from utils.output.export import ExportJob, bytes_to_save, export, files_to_save
 from utils.output.folder import OutputFolder, check_space
 from utils.output.model_card import write_cards
 from utils.output.ownership import SETTINGS, SUMMARY
@@ -147,7 +147,7 @@ def _set_up(run: Run, dtype: str) -> Setup:
     if settings.keeps_best and run.comm.device.type == "cpu":  # there, the best weights take the same memory
         share = 4 * size.trainable // run.comm.ranks.world_size
         size = replace(size, frozen=size.frozen + share // DTYPES[dtype].itemsize)
-    planning = plan_memory(settings, size, run.job.data, run.steps, DTYPES[dtype], run.comm, earlier)
+    planning = plan_memory(settings, size, run.job.data, DTYPES[dtype], run.comm, earlier)
     config = make_config(settings, planning.plan, run.size.trainable, overlay)
     check_config(config)
     return Setup(dtype, planning, config)
@@ -219,7 +219,7 @@ def _train(run: Run, setup: Setup) -> tuple[TransformedModel, dict[str, Any]]:
         "eval_examples": len(data.eval),
         "trainable_parameters": parameters,
         "dtype": setup.dtype,
-        "predicted_memory_bytes": planning.predicted_bytes,
+        "predicted_memory_bytes": trainer.planning.predicted_bytes,
         "peak_memory_bytes": comm.all_reduce_max(memory.peak_bytes(comm.device)),
         **figures(state),
         "saved_step": saved_step,
@@ -271,7 +271,7 @@ def _save(run: Run, transformed: TransformedModel, summary: dict[str, Any]) -> N
     run.checkpoints.make_room(run.result_bytes)
     started = time.perf_counter()
     with staged(output) if output else nullcontext() as folder:
-        result = Result(transformed, job.tokenizer, job.data.stop_token_ids, job.settings)
+        result = ExportJob(transformed, job.tokenizer, job.data.stop_token_ids, job.settings)
         saved = export(result, folder)
         if output and folder:
             draw_curves(output.work, folder)

@@ -39,8 +39,8 @@ def add_adapters(job: Job, model: nn.Module) -> None:
         layer.weight.shape[::-1] if isinstance(layer, nn.Linear) else layer.weight.shape
         for layer in layers.values()
     ]
-    rights = initial_adapters(job, [inputs for inputs, _ in widths])
-    for (name, layer), right, (_, outputs) in zip(layers.items(), rights, widths, strict=True):
+    lora_as = initial_adapters(job, [inputs for inputs, _ in widths])
+    for (name, layer), right, (_, outputs) in zip(layers.items(), lora_as, widths, strict=True):
         model.set_submodule(name, PlainLora(layer, right.to(layer.weight), outputs))
 
 

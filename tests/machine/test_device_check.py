@@ -113,11 +113,11 @@ def test_a_vgpu_restarts_with_fixed_segments_before_torch_could_be_imported(give
     program = """
 import json, os, platform
 from tests.machine.scripted_probe import scripted
-from utils.machine.allocator import configure_torch_allocators
+from utils.machine.allocator import configure_gpu_allocator
 from utils.machine.device_check import DeviceCheck
 from utils.machine.ranks import Ranks
 platform.release = lambda: "not WSL"
-configure_torch_allocators()
+configure_gpu_allocator()
 at_import = {name: value for name, value in os.environ.items() if "ALLOC_CONF" in name}
 with DeviceCheck("auto", Ranks(), True, scripted("vGPU")) as check:
     device = check.result()

@@ -156,23 +156,24 @@ def test_dropping_pages_frees_a_mapped_weight_and_changes_no_tensor(tmp_path):
     assert mapped.sum() == 2**24 and borrowed.sum() == 2**20
 
 
-WIDE = {"hidden_size": 1024, "ffn_dim": 4096, "num_hidden_layers": 12, "word_embed_proj_dim": 1024}
+LARGE = {"hidden_size": 1024, "ffn_dim": 4096, "num_hidden_layers": 12, "word_embed_proj_dim": 1024}
 
 
 def test_under_zero_3_no_rank_holds_the_whole_model_to_load_it(flags, tmp_path):
-    model = write_model(tmp_path / "model", **WIDE)
+    model = write_model(tmp_path / "model", **LARGE)
     (tmp_path / "watch.py").write_text(
         "import runpy, sys\n"
         "sys.path.insert(0, '.')\n"
         "from utils import run\n"
         "from utils.machine.memory import peak_bytes\n"
-        "def watched(name, function):\n"
+        "def watched(owner, name):\n"
+        "    function = getattr(owner, name)\n"
         "    def call(*given):\n"
         "        result = function(*given)\n"
         "        sys.stdout.write(f'PEAK {name} {peak_bytes(run.torch.device(\"cpu\"))}\\n')\n"
         "        return sys.exit() if name == 'place' else result\n"
-        "    setattr(run, name, call)\n"
-        "watched('check_config', run.check_config), watched('place', run.place)\n"
+        "    setattr(owner, name, call)\n"
+        "watched(run, 'check_config'), watched(run.TransformedModel, 'place')\n"
         "runpy.run_path('main.py', run_name='__main__')\n"
     )
     done = command(

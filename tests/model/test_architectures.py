@@ -131,6 +131,7 @@ def test_shared_prefixes_and_the_scored_last_block_change_no_gradient(
     model, examples = make_model(architecture), branching_examples()
     objective, run, notes = fast(model, device, dtype, examples)
     assert objective.shares_prefixes and objective.scored_last_block and not notes
+    assert len(objective.last_packing.for_last_block.queries) < len(objective.last_packing.positions)
     assert objective.fused_blocks == (architecture not in ("gpt2", "gpt-neox"))
     objective.blocks.checkpointed = 2 * (dtype == torch.float32)
     batch = collate(examples, range(len(examples)), packed=True, share=True)

@@ -12,7 +12,7 @@ from tests.transformed import transform
 from utils.data.tokenizing.tokenizer import end_token_id, load_tokenizer, new_token_ids
 from utils.model.configuration import load_config
 from utils.model.loading import open_model
-from utils.output.export import Result, export, files_to_save
+from utils.output.export import ExportJob, export, files_to_save
 from utils.settings import Settings
 
 TOKENS = torch.arange(3, 20)[None]
@@ -95,7 +95,7 @@ def make_result(base, **flags):
         parameter.data = parameter.data.float() + 0.02 * parameter.requires_grad * torch.randn(
             parameter.shape
         )
-    return Result(transformed, tokenizer, [end_token_id(tokenizer, settings)], settings)
+    return ExportJob(transformed, tokenizer, [end_token_id(tokenizer, settings)], settings)
 
 
 def save(base, out, **flags):

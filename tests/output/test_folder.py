@@ -127,6 +127,15 @@ def test_a_file_put_in_the_place_of_a_runs_own_is_the_users(name, flags, finishe
         check(*flags, OVERWRITE)
 
 
+def test_a_record_that_outlives_its_model_gives_no_right_to_a_users_file(flags, finished, out):
+    Path("kept").mkdir()
+    for path in out.glob("[!.]*"):
+        path.rename(Path("kept", path.name))
+    (out / "config.json").write_text('{"mine": true}')
+    train_here(*flags, "--lora_dim", 2, "--save_adapter_only", strict=True)
+    assert (out / "config.json").read_text() == '{"mine": true}'
+
+
 def test_a_copied_licence_is_the_runs_own_until_it_is_edited(flags, opt_folder, out):
     (shutil.copytree(opt_folder, Path("base")) / "LICENSE").write_text("terms")
     flags += ["--model_name_or_path", "base", OVERWRITE]

@@ -30,6 +30,7 @@ LORA = {"lora_dim": 2, "only_optimize_lora": True}
 NEW_END = {"add_eot_token": True, "eot_token": "<|end|>"}
 THE_MODELS = [
     *("LICENSE", "MODEL_LICENSE.md", "LICENSE-Apache-2.0.txt", "NOTICE.txt", "USE_POLICY.md"),
+    *("USAGE_POLICY", "TERMS.md", "LICENSE.llama2"),
     *(
         "tokenizer.model",
         "preprocessor_config.json",

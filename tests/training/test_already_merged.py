@@ -45,3 +45,8 @@ def test_a_model_with_the_adapter_merged_is_refused_under_any_name(go_on):
     refused("bare", "out")
     shutil.copytree("adapter", "moved/adapter")
     go_on("moved", "--init_adapter", "moved")
+
+
+def test_an_adapter_that_was_trained_on_a_merged_model_goes_on_from_it(go_on):
+    go_on("out", "--lora_dim", 4, "--output_dir", "second")
+    assert go_on("out", "--init_adapter", "second", "--output_dir", "third")["optimizer_steps"]

@@ -1,23 +1,20 @@
-"""The settings of torch's allocators."""
+"""The settings of torch's allocator on a GPU."""
 
 import os
 import platform
 import re
 from collections.abc import Mapping
 
-from utils.cpu.heap import configure_host_allocator
-
 _VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 _EXPANDABLE = re.compile(r"expandable_segments\s*:\s*True")
 
 
-def configure_torch_allocators() -> None:
+def configure_gpu_allocator() -> None:
     """Call this before torch is imported."""
     # Micro-batches vary in size, which would fragment the GPU's fixed segments. Under WSL, some drivers
     # fail every allocation with this setting (pytorch#192330).
     if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ and "microsoft" not in platform.release().lower():
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
-    configure_host_allocator()
 
 
 def without_expandable_segments(environment: Mapping[str, str]) -> dict[str, str]:

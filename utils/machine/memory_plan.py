@@ -107,6 +107,11 @@ def largest_batch(work: Workload, plan: MemoryPlan) -> int:
     return max(work.longest, min(plan.tokens, work.step_tokens))
 
 
+def holds_a_step(work: Workload, plan: MemoryPlan) -> bool:
+    """Whether one micro-batch is sure to. Where much is shared, the size of a step is only an estimate."""
+    return plan.tokens >= work.step_tokens and not work.room_to_share(1)
+
+
 def evaluation_tokens(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
     """Evaluation holds about two blocks' activations at most, so it can spend what training keeps."""
     room = largest_batch(work, plan) * max(1, (size.blocks - plan.checkpointed_blocks) // 3)
@@ -176,7 +181,7 @@ def _working_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
     in_block += (4 + value) * size.expert_adapters // size.blocks  # one layer's cast, and its gradient
     in_block += value * size.dequantized_experts * on_gpu
     peak = max(tokens * kept + cast_adapters + max(in_loss, in_block), head_gradient) + head_gradient
-    if plan.zero_stage == 0 and plan.tokens >= work.step_tokens:
+    if plan.zero_stage == 0 and holds_a_step(work, plan):
         # With one micro-batch a step, the gradients appear only as the activations go.
         peak = max(peak - 4 * size.trainable, head_gradient)
     return int(peak * _FRAGMENTATION[work.device])

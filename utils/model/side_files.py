@@ -27,8 +27,9 @@ _TOKENIZER = re.compile(
 _CONFIGURATION = re.compile(r"config(uration)?\.json|(generation|\w*processor|\w+_tokenizer)_config\.json")
 _TERMS = re.compile(
     r"(?!.*(key|secret))([\w -]*[_ -])?"
-    r"(licen[cs]es?|notices?|copying|copyright|use_policy|terms_of_use|attributions?|citation|base_model_readme)"
-    r"([_ -][\w -]*(\.\d+)*)?(\.(md|txt|rst|pdf|html|cff|bib|apache|mit|model|code))?",
+    r"(licen[cs]es?|notices?|copying|copyright|us(e|age)_policy|terms(_of_use)?|attributions?|citation|base_model_readme)"
+    r"([_ -][\w -]*(\.\d+)*)?(\.(md|txt|rst|pdf|html|cff|bib|apache|mit|model|code))?"
+    r"|licen[cs]e\.(?!(py|sh|js|json|bin|pt|safetensors)$)[\w-]+",
     re.IGNORECASE,
 )
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w*)\s+import\s+(\([^)]*|.*)", re.MULTILINE)

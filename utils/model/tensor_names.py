@@ -25,7 +25,7 @@ natural_order = dot_natural_key  # layer 2 before layer 10
 
 
 @dataclass(eq=False)
-class Source:
+class StoredTensors:
     """Stored tensors that load together: one under another name, or all the experts of a layer."""
 
     first_name: str  # in the loaded model
@@ -60,20 +60,23 @@ def _convert(converter: Any, name: str, model: Any) -> dict[str, Tensor]:
     return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
 
-def find_sources(model: Any, stored: Mapping[str, Tensor]) -> dict[str, Source]:
+def find_sources(model: Any, stored: Mapping[str, Tensor]) -> dict[str, StoredTensors]:
     """By the names in the model as it was loaded. `stored` may hold meta tensors."""
     rules, loaded, prefix = get_model_conversion_mapping(model), model.state_dict(), model.base_model_prefix
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    sources: dict[str, Source] = {}
+    sources: dict[str, StoredTensors] = {}
     for key in sorted(stored, key=natural_order):
         renamed = rename_source_key(key, renamings, [])[0]
         name, pattern = rename_source_key(renamed, [], converters, prefix, loaded)
         if name not in loaded and key in loaded:
             name, pattern = key, None
         if name in loaded:
-            sources.setdefault(name, Source(name, by_pattern.get(pattern))).stored[key] = pattern, renamed
+            sources.setdefault(name, StoredTensors(name, by_pattern.get(pattern))).stored[key] = (
+                pattern,
+                renamed,
+            )
     return {name: source for source in sources.values() for name in source.load(stored, model)}
 
 

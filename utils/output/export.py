@@ -33,7 +33,7 @@ _SPARE_BYTES = 2**25  # for new rows, headers and reformatted JSON
 
 
 @dataclass(frozen=True)
-class Result:
+class ExportJob:
     transformed: TransformedModel  # of a model from `open_model`
     tokenizer: Any
     stop_token_ids: Sequence[int]  # first the one that ends an ordinary final reply
@@ -99,7 +99,7 @@ def _copy(files: dict[str, Path], folder: Path) -> None:
         shutil.copyfile(path, folder / name)
 
 
-def _export_adapter(result: Result, folder: Path | None) -> None:
+def _export_adapter(result: ExportJob, folder: Path | None) -> None:
     settings, adapter = result.settings, gather_adapter(result.transformed, keeps_tensors=folder is not None)
     if folder is None:
         return
@@ -111,7 +111,7 @@ def _export_adapter(result: Result, folder: Path | None) -> None:
         name_tokenizer_class(folder, result.tokenizer)
 
 
-def _export_model(result: Result, folder: Path | None) -> None:
+def _export_model(result: ExportJob, folder: Path | None) -> None:
     model, end, dtype = result.transformed.model, result.end_token_id, DTYPES.get(result.settings.save_dtype)
     if folder:
         result.base.require_unchanged()
@@ -126,7 +126,7 @@ def _export_model(result: Result, folder: Path | None) -> None:
     update_config(folder, result.base.grown_sizes(model), end if is_new_end else None, dtype)
 
 
-def export(result: Result, folder: Path | None) -> Saved:
+def export(result: ExportJob, folder: Path | None) -> Saved:
     """Every rank calls this, for ZeRO-3's sake; all but one give no folder."""
     settings, saved, figures = result.settings, [], {}
     if settings.lora_dim:  # first, so that it can be rescued if the larger part fails

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lora import gathered
 from utils.model.base_model import LoadedModel
-from utils.model.tensor_names import Source, natural_order
+from utils.model.tensor_names import StoredTensors, natural_order
 from utils.model.transforms.base import Update
 from utils.model.transforms.pipeline import TransformedModel
 from utils.output.rounding import round_stochastically
@@ -70,10 +70,10 @@ class _Merger:
         self._is_stored = {self._base.first_names[name] for name in self._base.sources}
         self._untouched = dict.fromkeys(self._base.tensors)
         # A stored tensor that loads as several is written once the last of those has its update.
-        self._waiting: dict[Source | None, set[str]] = defaultdict(set)
+        self._waiting: dict[StoredTensors | None, set[str]] = defaultdict(set)
         for name in changed:
             self._waiting[self._base.sources.get(name)].add(name)
-        self._loaded: dict[Source, dict[str, Tensor]] = {}
+        self._loaded: dict[StoredTensors, dict[str, Tensor]] = {}
 
     def _dtype_of(self, key: str, values: Tensor) -> torch.dtype:
         own = self._base.tensors[key].dtype if key in self._base.tensors else self._base_dtype
@@ -107,7 +107,7 @@ class _Merger:
             for key in source.stored:
                 del self._untouched[key]
 
-    def _stored(self, source: Source, loaded: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _stored(self, source: StoredTensors, loaded: dict[str, Tensor]) -> dict[str, Tensor]:
         if source.converter is None:
             return source.store(loaded, self._model)
         loaded = {name: values.to("cpu", torch.float32) for name, values in loaded.items()}

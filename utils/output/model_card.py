@@ -12,7 +12,7 @@ import yaml
 
 from utils.data.reading.files import SUFFIXES, format_of
 from utils.data.sources.resolve import from_any_folder
-from utils.output.export import Result
+from utils.output.export import ExportJob
 from utils.output.folder import OutputFolder
 from utils.output.ownership import ADAPTER
 from utils.output.usage_snippet import usage_snippet
@@ -124,7 +124,7 @@ def _results(summary: dict[str, Any]) -> Iterator[str]:
         yield f"\nThis model is that of step {saved:,}, which was not evaluated."
 
 
-def _settings(result: Result, summary: dict[str, Any]) -> str:
+def _settings(result: ExportJob, summary: dict[str, Any]) -> str:
     settings, shown = result.settings, {}
     for name, flag in FLAGS.items():
         value, is_wanted = getattr(settings, name), flag.metadata["group"] in _GROUPS or name in _OTHERS
@@ -141,7 +141,7 @@ def _settings(result: Result, summary: dict[str, Any]) -> str:
     )
 
 
-def make_card(result: Result, summary: dict[str, Any], staging: Path, place: str) -> str:
+def make_card(result: ExportJob, summary: dict[str, Any], staging: Path, place: str) -> str:
     """`place` is the card's folder within the result: the top, or the adapter's."""
     settings, name = result.settings, result.settings.model_name_or_path
     is_adapter = place == ADAPTER or settings.save_adapter_only
@@ -177,7 +177,7 @@ def make_card(result: Result, summary: dict[str, Any], staging: Path, place: str
     return "\n\n".join(parts) + "\n"
 
 
-def write_cards(result: Result, summary: dict[str, Any], staging: Path, output: OutputFolder) -> None:
+def write_cards(result: ExportJob, summary: dict[str, Any], staging: Path, output: OutputFolder) -> None:
     """A README.md that is the user's stays, and is no reason to refuse a run."""
     replaceable = output.replaceable()
     for place in ["", *([ADAPTER] if result.settings.lora_dim else [])]:

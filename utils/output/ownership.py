@@ -111,11 +111,10 @@ def add_to_record(folder: Path, paths: Iterable[Path]) -> None:
 
 
 def record_of_result(staging: Path, files: Iterable[Path]) -> Record:
-    """A model's files are replaced with the model, edited or not. An edited model card or licence is not."""
-    of_the_model = model_files(staging)
+    """A file that is edited or put in the place of one of these is the user's, unless it loads as a model."""
 
     def crc32(path: Path) -> int | None:
-        return None if path in of_the_model or path.stat().st_size > _LARGEST_CHECKSUMMED else checksum(path)
+        return None if path.stat().st_size > _LARGEST_CHECKSUMMED else checksum(path)
 
     return {str(path.relative_to(staging)): crc32(path) for path in files}
 

@@ -4,13 +4,13 @@ from pathlib import Path
 
 from utils.data.reading.records import Text
 from utils.data.tokenizing.prompt_form import FORMS, PLACE, recall_form, recall_system_prompt
-from utils.output.export import Result
+from utils.output.export import ExportJob
 
 # The system prompt may be a text of the data, so the card only says where it is.
 _SYSTEM = 'system = tokenizer.init_kwargs["sft_format"]["system"]  # the system prompt of training'
 
 
-def _load(result: Result, path: str, adapter: Path | None) -> list[str]:
+def _load(result: ExportJob, path: str, adapter: Path | None) -> list[str]:
     trust = ", trust_remote_code=True" if result.settings.trust_remote_code else ""
     imports, loader = ["from transformers import AutoModelForCausalLM, AutoTokenizer"], "AutoModelForCausalLM"
     tokenizer = "path"
@@ -28,7 +28,7 @@ def _load(result: Result, path: str, adapter: Path | None) -> list[str]:
     ]
 
 
-def _encode(result: Result) -> list[str]:
+def _encode(result: ExportJob) -> list[str]:
     tokenizer = result.tokenizer
     form = recall_form(tokenizer)[0] or FORMS["chat" if tokenizer.chat_template else "plain"]
     has_system = bool(recall_system_prompt(tokenizer))
@@ -48,7 +48,7 @@ def _encode(result: Result) -> list[str]:
     return [*lines, f'inputs = tokenizer({written}, return_token_type_ids=False, return_tensors="pt")']
 
 
-def usage_snippet(result: Result, path: str, adapter: Path | None) -> str:
+def usage_snippet(result: ExportJob, path: str, adapter: Path | None) -> str:
     """`adapter` is the saved adapter's folder, or None for the merged model."""
     # An adapter has no generation_config.json to bring its end tokens.
     stops = f", eos_token_id={list(result.stop_token_ids)}" if adapter else ""

@@ -79,6 +79,8 @@ def _evidence(model: Any, layers: Layers, own: Path, adapter: Path) -> Iterator[
     yield _was_merged_from(own, layers)
     if _was_merged_from(adapter.parent, layers) and (merged := _weights_in(adapter.parent, model, layers)):
         yield all(map(torch.equal, (layer.weight.float() for layer in layers.values()), merged))
+    if (named := _base_name(adapter)) and _local_folder(named) == own:
+        return  # it was trained on this very model, though its update may resemble an earlier one
     names = filter(None, map(_base_name, (adapter, own / ADAPTER)))
     for folder in set(map(_local_folder, names)) - {own}:
         if folder and (base := _weights_in(folder, model, layers)):

@@ -9,7 +9,7 @@ import torch
 from utils.cpu.prepack import prepacking_serves
 from utils.data.batching.micro_batches import plan_micro_batches
 from utils.data.batching.prefixes import step_prefixes
-from utils.data.batching.steps import training_steps
+from utils.data.batching.steps import count_steps, training_steps
 from utils.data.examples import Examples
 from utils.data.prepare import PreparedData
 from utils.errors import UserError
@@ -59,11 +59,12 @@ def _may_prepack(settings: Settings, dtype: torch.dtype, comm: Communicator) -> 
 
 
 def _workloads(
-    settings: Settings, examples: Examples, steps: int, dtype: torch.dtype, comm: Communicator
+    settings: Settings, examples: Examples, dtype: torch.dtype, comm: Communicator
 ) -> tuple[Workload, Workload]:
     """As it is with shared prefixes computed once, and without that."""
     lengths, ranks, device = examples.lengths, comm.ranks.world_size, comm.device.type
     longest, per_step = int(lengths.max()), settings.examples_per_step(ranks)
+    steps = count_steps(len(lengths), per_step, settings.num_train_epochs, settings.max_steps)
     sample = [
         s.examples for s in training_steps(len(lengths), per_step, min(steps, _STEPS_SAMPLED), settings.seed)
     ]
@@ -92,7 +93,6 @@ def plan_memory(
     settings: Settings,
     size: ModelSize,
     data: PreparedData,
-    steps: int,
     dtype: torch.dtype,
     comm: Communicator,
     earlier: MemoryPlan | None = None,
@@ -101,7 +101,7 @@ def plan_memory(
 
     The `earlier` plan, that of a run which is being resumed, stands while it fits.
     """
-    sharing, plain = _workloads(settings, data.train, steps, dtype, comm)
+    sharing, plain = _workloads(settings, data.train, dtype, comm)
     host_limit = memory.free_host_bytes() // comm.ranks.local_world_size + memory.resident_bytes()
     limit = memory.free_gpu_bytes(comm.device) if plain.device == "cuda" else host_limit
     if settings.memory_limit_gb:

@@ -11,7 +11,7 @@ from utils.data.examples import Examples
 from utils.data.prepare import PreparedData
 from utils.errors import UserError, first_line
 from utils.machine import kernel_check, memory
-from utils.machine.memory_plan import largest_batch
+from utils.machine.memory_plan import holds_a_step, largest_batch
 from utils.model.comparison import choose_path, probe_examples, relative_error
 from utils.training.trainer import Trainer
 
@@ -51,7 +51,7 @@ def _try_worst_batch(trainer: Trainer, examples: Examples) -> bool:
     moments = 2 * trainer.planning.size.trainable // (trainer.comm.ranks.world_size if plan.zero_stage else 1)
     try:
         ballast = torch.zeros(0 if plan.offload else moments, device=device)
-        if plan.zero_stage == 0 and plan.tokens < trainer.planning.work.step_tokens:
+        if plan.zero_stage == 0 and not holds_a_step(trainer.planning.work, plan):
             for parameter in trainer.parameters:
                 parameter.grad = torch.zeros_like(parameter)
         trainer.backward(trainer.worst_batch(examples), weight=0.0, is_last=False)

@@ -64,7 +64,9 @@ class Packing:
         """Nothing reads the last block's output but the loss."""
         needed = np.zeros(len(self.positions), dtype=bool)
         needed[predictors] = True
-        multiple, count = PACK_MULTIPLE[self.device.type], int(needed.sum())
+        # Filled up so that kernels meet few shapes, but not in the start-up check's short row, which would
+        # then keep all its tokens.
+        multiple, count = PACK_MULTIPLE[self.device.type] if len(needed) > 32 else 1, int(needed.sum())
         needed[np.flatnonzero(~needed)[: -count % multiple if count else multiple]] = True
         self._scored = Packing(self.positions, self.device, np.flatnonzero(needed))
         self._scored.windows_seen = self.windows_seen

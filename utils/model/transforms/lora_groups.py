@@ -171,7 +171,7 @@ def _siblings(model: nn.Module) -> Iterator[list[LinearLayer_LoRA]]:
 class GroupLoraLayers(Transform):
     def __init__(self) -> None:
         self.groups: list[LoraGroup] = []
-        # The copies and their parameters, by kind: a GPU copies a list at once only if all are dense and alike.
+        # Copies and their parameters, by kind: a GPU copies a list at once only if it is dense and alike.
         self._copies: dict[tuple[bool, bool], tuple[list[Tensor], list[Tensor]]] = {}
 
     def apply(self, model: Any) -> None:

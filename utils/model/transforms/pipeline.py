@@ -59,7 +59,7 @@ class TransformedModel:
         ]
         for transform in self.transforms:
             transform.apply(model)
-        self.groups = parameter_groups(model, settings, choices.adapters_only)
+        self.groups = parameter_groups(model, settings, choices, self.token_rows.parameters)
 
     def place(self, placement: Placement) -> None:
         """One weight at a time. Frozen ones take the placement's dtype, and trainable ones fp32."""

@@ -144,6 +144,10 @@ class TokenRows(Transform):
             else:
                 table.__class__ = type(type(table).__name__, (type(table), _EmbeddingWithRows), {})
 
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        return list({id(rows): rows.values for rows in self._rows.values()}.values())
+
     def place(self, placement: Placement) -> Sequence[nn.Parameter]:
         for rows in self._rows.values():
             rows.token_ids = rows.token_ids.to(placement.device)

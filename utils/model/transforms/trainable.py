@@ -51,22 +51,33 @@ class ParameterGroup:
         return sum(full_shape(parameter).numel() for parameter in self.parameters)
 
 
-def parameter_groups(model: nn.Module, settings: Settings, adapters_only: bool) -> list[ParameterGroup]:
+def _rate_of_token_rows(model: Any) -> float:
+    """A row must travel far in few steps. Each moves its token's logit by about the rate times the width."""
+    return min(1e-2, 5 / model.get_input_embeddings().weight.shape[1])
+
+
+def parameter_groups(
+    model: nn.Module, settings: Settings, choices: Choices, token_rows: list[nn.Parameter]
+) -> list[ParameterGroup]:
     """Those that are not empty."""
     rate, adapter_rate, decay = settings.learning_rate, settings.lora_learning_rate, settings.weight_decay
     if adapter_rate is None:
-        adapter_rate = rate if rate is not None and adapters_only else 5e-4
+        adapter_rate = rate if rate is not None and choices.adapters_only else 5e-4
     if rate is None:
         rate = 1e-3 if settings.lora_dim else 1e-5
     of_experts = (module for module in model.modules() if isinstance(module, ExpertAdapters))
     adapters = lora_parameters(model) + [p for module in of_experts for p in module.adapter_parameters()]
-    taken = set(map(id, adapters))
+    taken = set(map(id, adapters + token_rows))
+    row_rate = (
+        max(rate, _rate_of_token_rows(model)) if token_rows and not choices.linear_layers_only else rate
+    )
     others = [p for p in model.parameters() if p.requires_grad and id(p) not in taken]
     # Told apart by shape, since every architecture names its norms differently.
     matrices, vectors = [p for p in others if p.dim() > 1], [p for p in others if p.dim() <= 1]
     groups = [
         ParameterGroup(f"adapters of rank {settings.lora_dim}", adapters, adapter_rate, decay),
         ParameterGroup("embeddings" if settings.lora_dim else "weights", matrices, rate, decay),
-        ParameterGroup("the rows of new tokens" if adapters_only else "biases and norms", vectors, rate, 0.0),
+        ParameterGroup("biases and norms", vectors, rate, 0.0),
+        ParameterGroup("the rows of new tokens", token_rows, row_rate, 0.0),
     ]
     return [group for group in groups if group.parameters]
