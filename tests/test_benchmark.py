@@ -183,7 +183,9 @@ def test_the_deadline_ends_a_run_and_starts_no_other(options, tmp_path, monkeypa
 
 def test_the_gpu_suite_goes_on_after_a_failing_stage(tmp_path):
     python = tmp_path / "python"
-    python.write_text('#!/usr/bin/env bash\necho "$@"\n[[ $2 != pytest ]]\n')
+    python.write_text(
+        '#!/usr/bin/env bash\n[[ $* == *recipe_log* ]] && exit 1\necho "$@"\n[[ $2 != pytest ]]\n'
+    )
     python.chmod(0o755)
     command = ["bash", ROOT / "benchmarks/gpu_suite.sh"]
     variables = {"PYTHON": str(python), "RESULTS": "results", "WORK": "work"}

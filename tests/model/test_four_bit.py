@@ -40,6 +40,8 @@ def test_it_trains_on_the_stored_values(architecture, stage, options, flags, dat
     adapted = PeftModel.from_pretrained(model, out / "adapter").train()
     assert reference.mean_loss(adapted, rows).item() == pytest.approx(last["loss"], rel=1e-5)
     assert last["loss"] < first["loss"]
+    assert "quantization_config" not in (out / "config.json").read_text()
+    assert reference.mean_loss(reference.load(out), rows).item() == pytest.approx(last["loss"], rel=1e-5)
 
 
 def test_without_lora_it_is_refused(flags, tmp_path):

@@ -46,7 +46,7 @@ class Objective(nn.Module):
         self.fused_blocks = self.scored_last_block = self.shares_prefixes = False
         self.one_by_one = False  # for a model that even padding would change
         self.length_limits: list[int] = []  # a micro-batch has examples from only one side of each
-        self.router_loss = None if transformed.choices.linear_layers_only else RouterLoss.of(model)
+        self.router_loss = None if transformed.choices.as_in_0_1 else RouterLoss.of(model)
         self.last_router_loss: Tensor | None = None  # summed as the language loss is, without its coefficient
         self.last_packing: Packing | None = None
         # transformers has no public way to read this.

@@ -44,6 +44,8 @@ def update_config(
     with editing_json(folder / "config.json") as config:
         text = next((config[key] for key in _TEXT_KEYS if isinstance(config.get(key), dict)), config)
         config.pop("transformers_weights", None)  # the weights now have the usual names
+        for section in (config, text):  # a 4-bit base is saved dequantized
+            section.pop("quantization_config", None)
         text |= vocabulary_sizes
         config |= {key: size for key, size in vocabulary_sizes.items() if key in config}
         if end_token_id is not None:

@@ -20,7 +20,6 @@ _VARIANTS = (
     "alpha_pattern",
     "lora_bias",
     "layer_replication",
-    "target_parameters",
     "alora_invocation_tokens",
     "arrow_config",
 )

@@ -70,9 +70,7 @@ class Adapters(Transform):
 
     def _freeze(self, model: Any, base_parameters: Iterable[nn.Parameter]) -> None:
         frozen = set(map(id, _matrices(model)))
-        if (
-            not self._choices.linear_layers_only
-        ):  # PEFT could save the experts' biases only with their weights
+        if not self._choices.as_in_0_1:  # PEFT could save the experts' biases only with their weights
             frozen |= {id(stack.bias) for stack in self._experts.stacks.values()}
         for parameter in base_parameters:
             if self._choices.adapters_only or id(parameter) in frozen:
@@ -84,7 +82,7 @@ class Adapters(Transform):
             parts = (find_blocks(model)[0] + ".",)
             if next(model.parameters()).is_meta:
                 report_unreachable(model, stacks)
-        scope = resolve_scope(model, parts, stacks, self._choices.linear_layers_only)
+        scope = resolve_scope(model, parts, stacks, self._choices.as_in_0_1)
         if self.initial:
             given = adapted_layers(model, self.initial, stacks)
             if others := set(given) - wrappable_layers(model).keys() - stacks.keys():

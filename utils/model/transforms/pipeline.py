@@ -37,7 +37,7 @@ class TransformedModel:
         self.adapters = Adapters(settings, choices, loaded, self.experts)
         self.token_rows = TokenRows([*new_token_ids, *choices.untrained_token_ids], self.adapters)
         self.quantize = Quantize(
-            settings.load_in_4bit, loaded, self.adapters, None if choices.linear_layers_only else self.experts
+            settings.load_in_4bit, loaded, self.adapters, None if choices.as_in_0_1 else self.experts
         )
         lora_groups = GroupLoraLayers()
         self.prepack = Prepack(self.quantize, lora_groups, self.experts)

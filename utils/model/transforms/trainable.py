@@ -68,9 +68,7 @@ def parameter_groups(
     of_experts = (module for module in model.modules() if isinstance(module, ExpertAdapters))
     adapters = lora_parameters(model) + [p for module in of_experts for p in module.adapter_parameters()]
     taken = set(map(id, adapters + token_rows))
-    row_rate = (
-        max(rate, _rate_of_token_rows(model)) if token_rows and not choices.linear_layers_only else rate
-    )
+    row_rate = max(rate, _rate_of_token_rows(model)) if token_rows and not choices.as_in_0_1 else rate
     others = [p for p in model.parameters() if p.requires_grad and id(p) not in taken]
     # Told apart by shape, since every architecture names its norms differently.
     matrices, vectors = [p for p in others if p.dim() > 1], [p for p in others if p.dim() <= 1]
