@@ -3,9 +3,9 @@
 import dis
 import inspect
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -52,7 +52,7 @@ def read_directly(model: Any, also_dtype: bool = False) -> set[str]:
         for name, module in model.named_modules()
         for child, layer in module.named_children()
         if hasattr(layer, "weight")
-        and any((child, detail) in _weight_reads(type(module), splits) for detail in details)
+        and any((child, detail) in _weight_reads(cast(Hashable, type(module)), splits) for detail in details)
     }
 
 
@@ -72,9 +72,8 @@ def _bypassed(model: Any) -> set[str]:
 
 
 def _matching(part: str, names: Collection[str], model: Any) -> list[str]:
-    if (
-        part == ALL_LINEAR
-    ):  # as in PEFT, all but the head; nor a vision tower, since text gives it no gradient
+    if part == ALL_LINEAR:
+        # As in PEFT, all but the head. Nor a vision tower, since text gives it no gradient.
         decoder, head = find_blocks(model)[0].rpartition(".")[0], model.get_output_embeddings()
         heads = [name for name, module in model.named_modules() if module is head]
         return [name for name in names if name.startswith(decoder) and name not in heads]

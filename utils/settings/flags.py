@@ -107,7 +107,7 @@ class Settings:
     lora_dim: int = _flag("LoRA", "the rank; 0 fine-tunes every weight", 0, type=WHOLE)
     lora_module_name: tuple[str, ...] = _flag(
         "LoRA",
-        "wrap the linear layers whose names contain one of these, or all-linear (default: all in the blocks)",
+        "adapt the layers and experts whose names contain one of these, or all-linear (default: the blocks')",
         (),
         nargs="+",
     )
