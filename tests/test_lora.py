@@ -104,7 +104,8 @@ def test_siblings_computed_together_match_plain_torch(device, dtype, other_input
     if prepared:
         groups.place(Placement(dtype, torch.device(device)))
         groups.before_forward()
-    assert [(len(group.layers), group.fused) for group in groups.groups] == [(3, prepared and rank == 4)]
+    fuses = prepared and rank == 4 and (device, dtype) != ("cpu", torch.float32)
+    assert [(len(group.layers), group.fused) for group in groups.groups] == [(3, fuses)]
     assert_matches(module, torch.randn(50, 24, device=device, dtype=dtype), dtype, lambda m, x: m(x, plain))
 
 

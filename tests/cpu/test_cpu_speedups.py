@@ -14,7 +14,7 @@ from utils.training import planning
 CPU = torch.device("cpu")
 
 
-@pytest.mark.skipif(DEVICE != "cpu" or not prepacking_serves(torch.bfloat16), reason="needs a CPU with bf16")
+@pytest.mark.skipif(DEVICE != "cpu", reason="needs a run on the CPU")
 @pytest.mark.parametrize(
     ("architecture", "more"),
     [
@@ -25,7 +25,12 @@ CPU = torch.device("cpu")
 )
 def test_prepacked_weights_train_and_save_as_plain_ones(architecture, more, flags, tmp_path, monkeypatch):
     flags += ["--model_name_or_path", write_model(tmp_path / "model", architecture), *more.split()]
-    flags += ["--dtype", "bf16", "--save_dtype", "fp32", "--lora_dim", 4, "--max_steps", 4]
+    dtype = "bf16"
+    if not prepacking_serves(torch.bfloat16):
+        # Runs prepack only bf16, but any CPU can show the same code in fp32.
+        dtype = "fp32"
+        monkeypatch.setattr(planning, "prepacking_serves", lambda _: True)
+    flags += ["--dtype", dtype, "--save_dtype", "fp32", "--lora_dim", 4, "--max_steps", 4]
     fast, plain, start = (tmp_path / name for name in ("fast", "plain", "model"))
     assert train_here(*flags, "--output_dir", fast)["memory_plan"]["prepacked"]
     monkeypatch.setattr(planning, "prepacking_serves", lambda _: False)
