@@ -152,7 +152,9 @@ def node_launcher(number, port):
 
 
 def _process_options(gpu, env):
-    inherited = {k: v for k, v in os.environ.items() if k not in ("LOCAL_RANK", "DS_ACCELERATOR")}
+    # Runs in this process export these, and a child would take them for its launcher's.
+    exported = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT", "DS_ACCELERATOR")
+    inherited = {k: v for k, v in os.environ.items() if k not in exported}
     hidden = {} if gpu else {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
     return {"cwd": ROOT, "env": inherited | hidden | (env or {}), "text": True}
 

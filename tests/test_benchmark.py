@@ -207,7 +207,7 @@ def test_the_gpu_suite_goes_on_after_a_failing_stage(tmp_path):
     assert outcomes == [["tests", "failed"], *passed]
 
     def flags(stage, skip):
-        return (tmp_path / f"results/{stage}.log").read_text().split()[skip:]
+        return (tmp_path / f"results/{stage}.log").read_text().splitlines()[0].split()[skip:]
 
     assert parse_settings(flags("fp16", 1)).dtype == "fp16"
     assert parse_settings(flags("small_card", 1)).memory_limit_gb == 7

@@ -45,7 +45,8 @@ def same(settings_of, tokenizer, tmp_path):
     def tokens(settings):
         data = prepare_data(settings, tokenizer, None)
         assert len(data.train)
-        return [array.tolist() for part in (data.train, data.eval) for array in vars(part).values()]
+        parts = (data.train, data.eval)
+        return [array.tolist() for part in parts for array in (part.tokens, part.loss_mask, part.offsets)]
 
     def same(data, *files, **more):
         on_disk = Settings(model_name_or_path="m", data_path=files, data_output_path=tmp_path / "cache")

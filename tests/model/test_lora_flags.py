@@ -61,7 +61,7 @@ def test_lora_dropout_acts_in_training_only(quantize, flags, opt_folder, tmp_pat
     start = ["--init_adapter", write_adapter(opt_folder, tmp_path / "start"), "--max_steps", 1, *quantize]
     plain, dropped = (
         train_here(*flags, *start, "--lora_dropout", rate, "--output_dir", tmp_path / rate)["evaluations"]
-        for rate in ("0", "0.5")
+        for rate in ("1e-9", "0.5")  # at 0, siblings are computed together, which rounds differently
     )
     assert plain[0]["loss"] == dropped[0]["loss"] and plain[1]["loss"] != dropped[1]["loss"]
 

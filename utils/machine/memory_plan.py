@@ -21,7 +21,8 @@ _MUCH_SHARED = 0.25
 _LOGITS_PER_CHUNK = {"cuda": 2**28, "cpu": 2**26}
 _CHUNKS_PER_BUDGET = {"cuda": 4, "cpu": 2}  # a GPU holds its logits in fp32
 # What an allocator holds beyond what is in use, as a share of the memory that comes and goes.
-_FRAGMENTATION = {"cuda": 1.05, "cpu": 1.2}
+_FRAGMENTATION = 1.05
+_ONEDNN_FRAGMENTATION = 1.2  # a CPU's 16-bit matmuls take scratch buffers of many sizes
 _STORED_NAMES = {"checkpointed_blocks": "recomputed_blocks"}  # in checkpoints and summary.json
 _USABLE = 0.96
 _LOADED_LATER_BYTES = GIB // 5  # DeepSpeed's modules, and the kernels that training pages in
@@ -184,7 +185,7 @@ def _working_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
     if plan.zero_stage == 0 and holds_a_step(work, plan):
         # With one micro-batch a step, the gradients appear only as the activations go.
         peak = max(peak - 4 * size.trainable, head_gradient)
-    return int(peak * _FRAGMENTATION[work.device])
+    return int(peak * (_FRAGMENTATION if on_gpu or value == 4 else _ONEDNN_FRAGMENTATION))
 
 
 def predict(size: ModelSize, work: Workload, plan: MemoryPlan) -> tuple[int, int]:
