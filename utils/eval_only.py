@@ -128,9 +128,7 @@ def _score(job: Job, dtype: str, comm: Communicator) -> tuple[Scores, float]:
         objective, lambda b: engine(b.to(comm.device)), examples, longest, comm.all_reduce_any
     ):
         log.info(note)
-    if not objective.shares_prefixes and planning.without_sharing:
-        trainer.planning = planning.without_sharing
-        trainer.follow(trainer.planning.plan)
+    trainer.replan_if_not_sharing()
     started = time.perf_counter()
     try:
         scores = score_examples(trainer, examples, settings.per_device_eval_batch_size)
@@ -197,13 +195,10 @@ def _say_what_is_evaluated(given: Settings) -> None:
 
 
 def evaluate_model(job: Job, device: Device, ranks: Ranks) -> None:
-    log.info("\n".join([*device.notes, f"Device: {ranks.world_size} x {device.name}, in {device.dtype}"]))
+    log.info(device.describe(ranks))
     _say_what_is_evaluated(job.given)
-    home, dtype = (
-        torch.device("cuda", device.index) if device.kind == "cuda" else torch.device("cpu"),
-        device.dtype,
-    )
-    with init_distributed(ranks, home) as comm:
+    dtype = device.dtype
+    with init_distributed(ranks, torch.device(device.torch_name)) as comm:
         if job.given.check:
             _plan(job, dtype, comm)
             log.info("All checks passed.")

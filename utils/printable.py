@@ -15,3 +15,8 @@ def printable(text: str) -> str:
         else c
         for c in text
     )
+
+
+def listed(names: list[str], most: int) -> str:
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more:,} more" if more > 0 else "")

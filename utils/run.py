@@ -298,12 +298,11 @@ def fine_tune(job: Job, device: Device, ranks: Ranks) -> None:
     examples_per_step = settings.examples_per_step(ranks.world_size)
     steps = count_steps(len(data.train), examples_per_step, settings.num_train_epochs, settings.max_steps)
     refuse_zero_rate(settings, job.meta.groups, steps)
-    log.info("\n".join([*device.notes, f"Device: {ranks.world_size} x {device.name}, in {device.dtype}"]))
+    log.info(device.describe(ranks))
     log.info("Steps: %s of %s examples", f"{steps:,}", f"{min(examples_per_step, len(data.train)):,}")
 
-    home = torch.device("cuda", device.index) if device.kind == "cuda" else torch.device("cpu")
     with (
-        init_distributed(ranks, home) as comm,
+        init_distributed(ranks, torch.device(device.torch_name)) as comm,
         claim_output(settings, {SUMMARY, *files_to_save(settings)}, steps, comm) as output,
         Stopping(comm) as stopping,
     ):

@@ -13,7 +13,7 @@ from unittest.mock import patch
 import pytest
 
 from tests import reference
-from tests.resuming import RECIPE, assert_identical, assert_same_update, checkpoints_in, summary_of
+from tests.resuming import assert_identical, assert_same_update, checkpoints_in, summary_of
 from tests.runs import comm, command, free_port, launcher, node_launcher, signal_in, started, train_here
 from tests.tiny import write_data
 from utils.console import end_process
@@ -78,11 +78,6 @@ def play_node(home, flags):
         run("uneven", *NO_DROPOUT, stop_in=3)
         run("uneven", *NO_DROPOUT)
     (home / "said.json").write_text(json.dumps(said))
-
-
-@pytest.fixture(scope="module")
-def recipe(smooth_folder, data_folder):
-    return ["--model_name_or_path", smooth_folder, "--data_path", data_folder, *RECIPE]
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.resuming import RECIPE, assert_identical, assert_same_update, checkpoints_in, summary_of
+from tests.resuming import assert_identical, assert_same_update, checkpoints_in, summary_of
 from tests.runs import logged, signal_in, stop_in, train_here
 from tests.tiny import write_data
 from utils import checkpoint_format
@@ -28,11 +28,6 @@ on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine w
 
 def check(*flags):
     check_folder(parse_settings(list(map(str, flags))))
-
-
-@pytest.fixture(scope="module")
-def recipe(smooth_folder, data_folder):
-    return ["--model_name_or_path", smooth_folder, "--data_path", data_folder, *RECIPE]
 
 
 @pytest.fixture(scope="module")

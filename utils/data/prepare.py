@@ -10,12 +10,13 @@ from utils.data.build import Builder
 from utils.data.cache import file_digest, load_or_build, private_folder
 from utils.data.examples import Examples
 from utils.data.sources.resolve import Source, find_sources
-from utils.data.tokenizing.prompt_form import remember_form
+from utils.data.tokenizing.prompt_form import FORM_KEY, remember_form
 from utils.data.tokenizing.template import HUMAN_ASSISTANT, built_in_template
 from utils.data.tokenizing.tokenizer import added_markers, end_token_id, tokenizer_identity
 from utils.errors import UserError
 from utils.printable import printable
 from utils.settings import Settings
+from utils.settings.flags import READING_FLAGS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -23,19 +24,7 @@ if TYPE_CHECKING:
 NAMED_SET_LENGTH = 512
 LONGEST_DEFAULT_LENGTH = 4096
 # The flags that decide the tokens and do not show in the sources, the limits or the tokenizer.
-KEYED_FLAGS = (
-    "seed",
-    "prompt_column",
-    "response_column",
-    "prompt_template",
-    "response_template",
-    "system_prompt",
-    "whole_files",
-    "train_on",
-    "add_eot_token",
-    "chat_template",
-    "eval_only",
-)
+KEYED_FLAGS = ("seed", *READING_FLAGS, "train_on", "add_eot_token", "chat_template", "eval_only")
 
 
 @dataclass(frozen=True)
@@ -49,7 +38,7 @@ class PreparedData:
 
 
 def restore_tokenizer_state(tokenizer: "PreTrainedTokenizerBase", state: dict[str, Any]) -> None:
-    tokenizer.chat_template, tokenizer.init_kwargs["sft_format"] = state["chat_template"], state["sft_format"]
+    tokenizer.chat_template, tokenizer.init_kwargs[FORM_KEY] = state["chat_template"], state[FORM_KEY]
 
 
 def prepare_data(
@@ -102,7 +91,7 @@ def prepare_data(
         + (f" (of {len(held):,}, by --max_eval_examples)" if len(kept) < len(held) else "")
         + (", from the cache" if cached else "")
     )
-    state = {"chat_template": tokenizer.chat_template, "sft_format": tokenizer.init_kwargs["sft_format"]}
+    state = {"chat_template": tokenizer.chat_template, FORM_KEY: tokenizer.init_kwargs[FORM_KEY]}
     lines = tuple(map(printable, report))
     return PreparedData(train, kept, facts["largest_token_id"], tuple(facts["stop_token_ids"]), lines, state)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from utils.data.sources.resolve import Source
 from utils.data.sources.split import Selection
 from utils.data.survey import DataFile
+from utils.printable import listed
 
 _MOST_NAMES = 30
 
@@ -60,7 +61,7 @@ class Tally:
             beside = f" (with {', '.join(also_read)})" if also_read else ""
             lines.append(f"{' + '.join(columns)}{beside} read as {form}; {scored}")
         if unused := list(dict.fromkeys(name or "(unnamed)" for file in self.files for name in file.unused)):
-            lines.append(f"unused columns: {_listed(unused)}")
+            lines.append(f"unused columns: {listed(unused, _MOST_NAMES)}")
         return lines
 
     def _examples(self) -> list[str]:
@@ -86,9 +87,6 @@ class Tally:
     def _files(self) -> list[str]:
         notes = Counter(f"{file.path.name}: {note}" for file in self.files for note in file.notes)
         lines = [note + (f" ({count:,} times)" if count > 1 else "") for note, count in notes.items()]
-        return lines + ([f"not used: {_listed(self.source.unused)}"] if self.source.unused else [])
-
-
-def _listed(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
+        return lines + (
+            [f"not used: {listed(self.source.unused, _MOST_NAMES)}"] if self.source.unused else []
+        )

@@ -35,6 +35,13 @@ class Device:
     dtype: str  # "bf16", "fp16" or "fp32"
     notes: tuple[str, ...] = ()
 
+    @property
+    def torch_name(self) -> str:
+        return f"cuda:{self.index}" if self.kind == "cuda" else "cpu"
+
+    def describe(self, ranks: Ranks) -> str:
+        return "\n".join([*self.notes, f"Device: {ranks.world_size} x {self.name}, in {self.dtype}"])
+
 
 def cpu_dtype(requested: str, native_bf16: bool) -> str:
     if requested == "fp16":

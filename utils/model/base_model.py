@@ -18,7 +18,7 @@ from utils.model.four_bit import STATE_KEY, Quantized, described_by
 from utils.model.model_folder import weight_files
 from utils.model.side_files import local_folder, side_files
 from utils.model.tensor_names import PublishedClass, find_sources
-from utils.printable import printable
+from utils.printable import listed, printable
 
 _MOST_NAMES = 12
 
@@ -41,9 +41,7 @@ def _vocabulary_sizes(model: Any) -> dict[str, int]:
 
 
 def _listed(names: Iterable[str]) -> str:
-    names = sorted(set(names))
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return printable(", ".join(names[:_MOST_NAMES])) + more
+    return printable(listed(sorted(set(names)), _MOST_NAMES))
 
 
 class BaseModel:

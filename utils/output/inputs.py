@@ -9,8 +9,8 @@ from pathlib import Path
 from utils.errors import UserError
 from utils.output.ownership import METRICS, SUMMARY
 from utils.settings import Settings
+from utils.settings.flags import DATA_FLAGS
 
-DATA_FLAGS = ("data_path", "sft_only_data_path", "eval_data_path")
 _CURE = "A run never changes its inputs. Choose another --output_dir."
 
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from utils.atomic import checksum, replace_file
 from utils.errors import UserError
+from utils.settings.flags import SETTINGS_HEADING
 
 RECORD = ".step1-sft.json"
 SETTINGS, METRICS, PICTURE = "settings.yaml", "metrics.jsonl", "training_curves.png"
 SUMMARY, RECIPE_LOG, ADAPTER = "summary.json", "training.log", "adapter"
 STAGING, REPLACED = "unfinished-model", "replaced-model"
 ASIDE = "unfinished-run"  # where a run works while the result that it will replace is still there
-SETTINGS_HEADING = "# Repeat this run with the flags"
 
 # For each relative name, the CRC-32 of a file that becomes the user's once it is edited, or else None.
 Record = dict[str, int | None]

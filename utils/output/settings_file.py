@@ -9,9 +9,8 @@ import yaml
 
 from utils.atomic import replace_file
 from utils.data.sources.resolve import from_any_folder
-from utils.output.inputs import DATA_FLAGS
-from utils.output.ownership import SETTINGS_HEADING
 from utils.settings import Settings
+from utils.settings.flags import DATA_FLAGS, SETTINGS_HEADING
 
 # These describe one launch and not the run. Repeating a run must not overwrite its result unasked.
 _NOT_WRITTEN = ("local_rank", "overwrite_output_dir", "check", "preview_data", "eval_only")

@@ -12,6 +12,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from utils.data.tokenizing.prompt_form import FORM_KEY
 from utils.model.side_files import MORE_TEMPLATES
 from utils.writing import editing_json
 
@@ -104,8 +105,8 @@ def update_tokenizer_files(folder: Path, tokenizer: Any, changes: TokenizerChang
                     content["eos_token"] = changes.eos_token
         if changes.chat_template:
             _write_chat_template(folder, config, changes.chat_template)
-        if "sft_format" in tokenizer.init_kwargs:
-            config["sft_format"] = tokenizer.init_kwargs["sft_format"]
+        if FORM_KEY in tokenizer.init_kwargs:
+            config[FORM_KEY] = tokenizer.init_kwargs[FORM_KEY]
 
 
 def name_tokenizer_class(folder: Path, tokenizer: Any) -> None:

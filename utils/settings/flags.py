@@ -12,6 +12,13 @@ from utils.settings.values import BadValue, checked, number, shares
 SCHEDULES = ("cosine", "linear", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup")
 CHAT_TEMPLATES = ("chatml", "model")
 DTYPES = ("auto", "bf16", "fp16", "fp32")
+DATA_FLAGS = ("data_path", "sft_only_data_path", "eval_data_path")
+# These say how a row becomes a prompt and a reply.
+READING_FLAGS = (
+    *("prompt_column", "response_column", "prompt_template", "response_template"),
+    *("system_prompt", "whole_files"),
+)
+SETTINGS_HEADING = "# Repeat this run with the flags"  # opens the settings.yaml that a run writes
 
 
 def _flag(group: str, help: str, default: Any = None, **options: Any) -> Any:

@@ -15,6 +15,7 @@ from utils.data.examples import Examples
 from utils.data.prepare import PreparedData
 from utils.model.transforms.trainable import Choices
 from utils.settings import Settings
+from utils.settings.flags import DATA_FLAGS, READING_FLAGS
 
 # The stored memory plan holds only while these stay as they were.
 PLAN_FLAGS = (
@@ -27,15 +28,7 @@ MAY_CHANGE = (
     # Only the examples in a step count.
     *("per_device_train_batch_size", "gradient_accumulation_steps"),
     # Judged by their contents, so that files may move.
-    *("model_name_or_path", "data_path", "sft_only_data_path", "eval_data_path", "chat_template"),
-    *(
-        "prompt_column",
-        "response_column",
-        "prompt_template",
-        "response_template",
-        "system_prompt",
-        "whole_files",
-    ),
+    *("model_name_or_path", *DATA_FLAGS, "chat_template", *READING_FLAGS),
     *("output_dir", "overwrite_output_dir", "save_steps", "save_dtype", "save_adapter_only"),
     *("eval_steps", "report_to", "enable_tensorboard", "tensorboard_path", "print_loss", "check"),
     *("deepspeed", "local_rank", "compute_fp32_loss", "trust_remote_code"),

@@ -127,9 +127,7 @@ def run_startup_checks(
     row_tokens = largest_batch(trainer.planning.work, trainer.plan)
     for note in choose_path(trainer.objective, run, data.train, longest, comm.all_reduce_any, row_tokens):
         log.info(note)
-    if not trainer.objective.shares_prefixes and trainer.planning.without_sharing:
-        trainer.planning = trainer.planning.without_sharing
-        trainer.follow(trainer.planning.plan)
+    trainer.replan_if_not_sharing()
     if compile_blocks is None:
         already_fused = trainer.objective.fused_blocks
         compile_blocks = comm.device.type == "cuda" and work > _WORK_FOR_COMPILING and not already_fused

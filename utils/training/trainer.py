@@ -70,6 +70,12 @@ class Trainer:
         if self.objective.head is not None:
             self.objective.head.tokens_per_chunk = chunk_tokens(self.planning.size, self.planning.work, plan)
 
+    def replan_if_not_sharing(self) -> None:
+        """Call it once the start-up comparison has chosen the path."""
+        if not self.objective.shares_prefixes and self.planning.without_sharing:
+            self.planning = self.planning.without_sharing
+            self.follow(self.planning.plan)
+
     def groups(
         self, examples: Examples, chosen: Sequence[int], tokens: int, most: int | None = None
     ) -> list[list[Prefixes]]:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 
-RUN_HEADING = b"# Repeat this run with the flags"  # opens the settings.yaml of an output folder
+from utils.settings.flags import SETTINGS_HEADING
 
 
 def list_files(folder: Path, pattern: str, outputs: Collection[Path]) -> list[Path]:
@@ -26,7 +26,7 @@ def list_files(folder: Path, pattern: str, outputs: Collection[Path]) -> list[Pa
 def _holds_a_run(folder: Path) -> bool:
     try:
         with (folder / "settings.yaml").open("rb") as file:
-            return file.read(len(RUN_HEADING)) == RUN_HEADING
+            return file.read(len(SETTINGS_HEADING)) == SETTINGS_HEADING.encode()
     except OSError:
         return False
 

@@ -12,6 +12,7 @@ from utils.data.sources.listing import split_glob
 from utils.data.sources.split_names import EVAL_WORDS, TRAIN_WORDS, words
 from utils.errors import UserError
 from utils.settings import Settings
+from utils.settings.flags import DATA_FLAGS
 
 NAMED_SHARES = (2.0, 4.0, 4.0)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -33,7 +34,7 @@ def find_sources(settings: Settings, cache_folder: Path) -> list[Source]:
     written = (settings.output_dir, settings.tensorboard_path, settings.data_output_path, cache_folder)
     outputs = {folder.expanduser().resolve() for folder in written if folder}
     sources = []
-    for flag in ("data_path", "sft_only_data_path", "eval_data_path"):
+    for flag in DATA_FLAGS:
         for name in getattr(settings, flag):
             named = find_named_set(name)
             path, config, split = _parse(name)

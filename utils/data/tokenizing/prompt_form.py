@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 PLACE = "{prompt}"
 FORMS = {"chat": "chat", "human": f"\n\nHuman: {PLACE}\n\nAssistant:", "plain": PLACE}
 
-_KEY = "sft_format"  # in tokenizer_config.json
+FORM_KEY = "sft_format"  # in tokenizer_config.json
 _OPENING = re.compile(r"\s{0,8}(Human: ?)?")
 _CLOSING = re.compile(r"\s*Assistant:\s*$")
 
@@ -27,15 +27,15 @@ def form_of(record: Text | Conversation) -> str:
 def remember_form(tokenizer: "PreTrainedTokenizerBase", facts: dict[str, Any]) -> None:
     """Its having a chat template says too little: a chat model may be trained on plain text."""
     known = {"prompt": facts["prompt_form"], "stop_token_ids": facts["stop_token_ids"]}
-    tokenizer.init_kwargs[_KEY] = known | (
+    tokenizer.init_kwargs[FORM_KEY] = known | (
         {"system": facts["system_prompt"]} if facts["system_prompt"] else {}
     )
 
 
 def recall_system_prompt(tokenizer: "PreTrainedTokenizerBase") -> str:
-    return tokenizer.init_kwargs.get(_KEY, {}).get("system", "")
+    return tokenizer.init_kwargs.get(FORM_KEY, {}).get("system", "")
 
 
 def recall_form(tokenizer: "PreTrainedTokenizerBase") -> tuple[str | None, list[int]]:
-    known = tokenizer.init_kwargs.get(_KEY, {})
+    known = tokenizer.init_kwargs.get(FORM_KEY, {})
     return known.get("prompt"), known.get("stop_token_ids", [])

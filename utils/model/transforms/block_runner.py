@@ -34,7 +34,7 @@ class BlockRunner(Transform):
         """What is compiled is the model's `own` code, since the compiler does its own fusing."""
         compiled: Callable[..., Any] | None = None
 
-        def selects_rows(index: int, keywords: dict[str, Any]) -> bool:
+        def selects_rows(keywords: dict[str, Any]) -> bool:
             packing = keywords.get("packing") if index == self.count - 1 else None
             return packing is not None and packing.for_last_block is not packing
 
@@ -45,12 +45,7 @@ class BlockRunner(Transform):
             forward = plain
             # The blocks share one compilation. A first block whose input is frozen would need its own,
             # and so would a last block that computes the scored rows only.
-            if (
-                self.compiled
-                and arguments
-                and arguments[0].requires_grad
-                and not selects_rows(index, keywords)
-            ):
+            if self.compiled and arguments and arguments[0].requires_grad and not selects_rows(keywords):
                 forward = compiled = compiled or _compile(own)
             if index < self.checkpointed:
                 return checkpoint(forward, *arguments, use_reentrant=False, **keywords)

@@ -17,7 +17,7 @@ class Choices:
     def from_checkpoint(cls, state: dict[str, Any]) -> "Choices":
         if stored := state.get("choices"):
             ids = tuple(stored["untrained_token_ids"])
-            return cls(stored["adapters_only"], ids, stored.get("as_in_0_1", True))
+            return cls(stored["adapters_only"], ids, stored["as_in_0_1"])
         # Release 0.1.0 stored none, but the names of its trainable parameters tell.
         names: Collection[str] = state["updates"]
         ends = ("lora_right_weight", "lora_left_weight", "token_row")
