@@ -353,7 +353,7 @@ class _LoraLinears(torch.autograd.Function):
             x if dropped is None else dropped,
         )
         hidden, outputs = lora_forward(x, branch, operands)
-        factors = () if is_partitioned(parameters[0]) else (operands.lora_a, *operands.lora_bs)
+        factors = () if is_partitioned(parameters[2]) else (operands.lora_a, *operands.lora_bs)
         trains_weights = any(weight.requires_grad for weight in parameters[::4])
         ctx.save_for_backward(x if trains_weights else None, branch, hidden, *factors)
         return tuple(outputs)

@@ -8,12 +8,10 @@ from pathlib import Path
 
 from transformers import OPTConfig
 
+from benchmarks.on_paper import PaperRun
 from utils.errors import UserError
-from utils.machine.memory_plan import GIB, Workload, make_plan, predict
-from utils.model.loading import build_meta_model
-from utils.model.size import measure
-from utils.model.transforms.pipeline import TransformedModel
-from utils.model.transforms.trainable import Choices, trains_adapters_only
+from utils.machine.memory_prediction import predict
+from utils.machine.report import GIB
 from utils.settings import Settings
 from utils.settings.command_line import parse_settings
 
@@ -42,19 +40,16 @@ def rows_of(recipe: Path, cards_gib: list[int]) -> list[list[str]]:
     config = OPTConfig(
         num_hidden_layers=blocks, hidden_size=width, num_attention_heads=heads, ffn_dim=4 * width
     )
-    loaded = build_meta_model(config, settings)
-    transformed = TransformedModel(loaded, settings, Choices(trains_adapters_only(loaded.model, settings)))
-    size = measure(transformed, settings.lora_dim)
+    run = PaperRun(config, settings)
 
     def cell(gpus: int, card_gib: int) -> str:
-        tokens = settings.examples_per_step(1) * LENGTH
-        work = Workload("cuda", 2, gpus, longest=LENGTH, typical=LENGTH, step_tokens=tokens, process_bytes=0)
+        search = run.search([LENGTH] * settings.examples_per_step(gpus), card_gib, ranks=gpus)
         try:
-            plan = make_plan(size, work, settings, card_gib * GIB, host_limit=2**60)
+            plan = search.best()
         except UserError:
             return "too small"
-        device, host = predict(size, work, replace(plan, pinned=False))
-        return f"{device / GIB:.1f}" + (f" + {host / GIB:.0f} host" if plan.offload else "")
+        peak = predict(run.size, search.work, replace(plan, pinned=False))
+        return f"{peak.device / GIB:.1f}" + (f" + {peak.host / GIB:.0f} host" if plan.offload else "")
 
     name = f"`{recipe.relative_to(RECIPES)}`"
     return [

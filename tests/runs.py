@@ -20,16 +20,19 @@ from utils.console import end_process
 from utils.errors import Stopped
 from utils.export_checkpoint import export_checkpoint
 from utils.machine.device_check import Device
+from utils.machine.memory_search import PlanSearch
 from utils.machine.ranks import Ranks
 from utils.output import curves, folder
 from utils.settings.command_line import parse_settings
 from utils.settings.export_flags import parse_export
 from utils.training.distributed import init_distributed
+from utils.training.engine import import_deepspeed
 from utils.training.reporting import Reporter
 from utils.training.trainer import Trainer
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+WHOLE_IF_IT_FITS = "whole_if_it_fits"  # among the flags, it leaves ZeRO-3 as it is for users
 _open_for_good = ExitStack()
 
 
@@ -45,7 +48,22 @@ class _NoProbe:
         pass
 
 
-def train_here(*flags, draw=False, strict=False, auto_dtype="fp32"):
+@contextmanager
+def _partitioning_everything():
+    """A tiny model would fit whole, and so ZeRO-3 would leave it that way."""
+    with patch.object(PlanSearch, "_may_leave_whole", False):
+        yield
+
+
+def train_here(*flags, **options):
+    with nullcontext() if WHOLE_IF_IT_FITS in flags else _partitioning_everything():
+        # Below main.py's checks a CPU runs fp16 too, which DeepSpeed would refuse at stage 3.
+        comm()
+        with patch.object(type(import_deepspeed().get_accelerator()), "is_fp16_supported", lambda _: True):
+            return _train_here(*(flag for flag in flags if flag != WHOLE_IF_IT_FITS), **options)
+
+
+def _train_here(*flags, draw=False, strict=False, auto_dtype="fp32"):
     """Everything that main.py does after its checks of the machine. Returns the summary.
 
     Unless `strict`, a finished result is replaced without --overwrite_output_dir.

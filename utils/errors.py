@@ -26,3 +26,7 @@ def error_chain(error: BaseException) -> list[BaseException]:
 
 def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+class Fp16Overflow(UserError):
+    """The model's own forward pass is not finite in fp16, as with Gemma 3."""

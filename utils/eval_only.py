@@ -20,25 +20,24 @@ from utils.machine import kernel_check
 from utils.machine.device_check import Device, DeviceCheck
 from utils.machine.memory_plan import ModelSize
 from utils.machine.ranks import Ranks
-from utils.model.blocks import find_blocks
-from utils.model.comparison import choose_path
 from utils.model.configuration import position_limit
 from utils.model.loading import DTYPES, build_meta_model, check_token_ids, load_model
 from utils.model.objective import Objective
 from utils.model.size import matmul_shapes, measure
 from utils.model.trained import TrainedModel, find_trained
-from utils.model.transforms.base import Placement
+from utils.model.transforms.pipeline import TransformedModel
 from utils.output.evaluation_files import EXAMPLES, write_evaluation
 from utils.output.ownership import model_files
 from utils.printable import printable
 from utils.settings import Settings
 from utils.training.already_merged import refuse_merged_adapter
 from utils.training.distributed import Communicator, init_distributed
-from utils.training.engine import import_deepspeed, partitioner
+from utils.training.engine import placement_for, running_engine
 from utils.training.engine_config import make_config
 from utils.training.evaluation import Scores, score_examples, summarize
 from utils.training.planning import Planning, plan_memory
 from utils.training.reporting import as_json, log_evaluation
+from utils.training.startup_checks import take_fastest_path
 from utils.training.stopping import StopAgreed, Stopping
 from utils.training.trainer import Trainer
 
@@ -56,6 +55,7 @@ class Job:
     given: Settings
     trained: TrainedModel
     data: PreparedData
+    meta: TransformedModel
     size: ModelSize
 
 
@@ -83,25 +83,23 @@ def prepare(settings: Settings, device_check: DeviceCheck) -> Job:
     device_check.submit(matmul_shapes(meta.model, trained.settings.lora_dim))
     check_token_ids(meta.model, data.largest_token_id)
     log.info("\n".join(data.report))
-    size = measure(meta, trained.settings.lora_dim)
+    size = measure(meta)
     size = replace(size, frozen=size.frozen + size.trainable, trainable=0, head_trains=False)
-    return Job(settings, trained, data, size)
+    return Job(settings, trained, data, meta, size)
 
 
 def _plan(job: Job, dtype: str, comm: Communicator) -> Planning:
-    """With every block checkpointed, a plan counts one block's activations, as evaluation holds."""
     settings = job.trained.settings
     is_partitioned = settings.zero_stage == 3  # the lower stages partition only what training adds
     settings = replace(
         settings,
-        gradient_checkpointing=True,
         per_device_train_batch_size=_PLANNED_EXAMPLES,
         gradient_accumulation_steps=1,
         max_steps=1,
         zero_stage=3 if is_partitioned else 0,
         offload=settings.offload and is_partitioned,
     )
-    planning = plan_memory(settings, job.size, job.data, DTYPES[dtype], comm)
+    planning = plan_memory(settings, job.size, job.meta, job.data, DTYPES[dtype], comm)
     log.info("Memory: about %.1f GiB", planning.predicted_bytes / 2**30)
     return planning
 
@@ -109,33 +107,22 @@ def _plan(job: Job, dtype: str, comm: Communicator) -> Planning:
 def _score(job: Job, dtype: str, comm: Communicator) -> tuple[Scores, float]:
     """On an engine without an optimizer. Also returns the seconds that the scoring took."""
     trained, examples, planning = job.trained, job.data.eval, _plan(job, dtype, comm)
-    settings, deepspeed = trained.settings, import_deepspeed()
-    config = make_config(settings, planning.plan, 0, {})
+    settings = trained.settings
+    config = make_config(settings, planning.plan, dtype, 0, {})
     transformed = trained.transform(load_model(trained.config, settings))
     refuse_merged_adapter(transformed, settings)
-    trained.place(
-        transformed, Placement(DTYPES[dtype], comm.device, partitioner(config), planning.plan.prepacked)
-    )
-    objective = Objective(transformed, DTYPES[dtype])
-    deepspeed.utils.set_z3_leaf_modules(objective, list(set(map(type, find_blocks(objective)[1]))))
-    engine = deepspeed.initialize(model=objective, config=config)[0]
-    if comm.device.type == "cpu":
-        heap.keep_freed_host_memory()
+    trained.place(transformed, placement_for(planning.plan, config, DTYPES[dtype], comm.device))
+    objective, longest = Objective(transformed, DTYPES[dtype]), int(examples.lengths.max())
     kernel_check.allow_triton(bool(settings.compile))
-    trainer = Trainer(engine, comm, planning, 0.0, Stopping(comm))
-    longest = int(examples.lengths.max())
-    for note in choose_path(
-        objective, lambda b: engine(b.to(comm.device)), examples, longest, comm.all_reduce_any
-    ):
-        log.info(note)
-    trainer.replan_if_not_sharing()
-    started = time.perf_counter()
-    try:
-        scores = score_examples(trainer, examples, settings.per_device_eval_batch_size)
-    except StopAgreed:
-        raise Stopped("The evaluation was stopped.", trainer.stopping.agreed_signal) from None
-    engine.destroy()
-    return scores, time.perf_counter() - started
+    with running_engine(objective, None, config) as engine:
+        trainer = Trainer(engine, comm, planning, 0.0, Stopping(comm))
+        take_fastest_path(trainer, examples, longest)
+        started = time.perf_counter()
+        try:
+            scores = score_examples(trainer, examples, settings.per_device_eval_batch_size)
+        except StopAgreed:
+            raise Stopped("The evaluation was stopped.", trainer.stopping.agreed_signal) from None
+        return scores, time.perf_counter() - started
 
 
 def _rows(scores: Scores, examples: Examples, order: np.ndarray) -> Iterator[dict[str, Any]]:

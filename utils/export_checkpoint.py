@@ -104,7 +104,7 @@ def export_checkpoint(checkpoint: Path, settings: Settings) -> None:
     ) as output:
         assert output
         result, state, summary = _restore(checkpoint, settings, config)
-        check_space(output, bytes_to_save(measure(result.transformed, settings.lora_dim), settings), False)
+        check_space(output, bytes_to_save(measure(result.transformed), settings), False)
         output.begin(resuming=False, writes_logs=True)
         write_settings(settings, output.work / SETTINGS)
         with Reporter(replace(settings, report_to=(), enable_tensorboard=False), state, output):

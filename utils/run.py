@@ -15,7 +15,7 @@ from utils.data.batching.steps import count_steps
 from utils.data.prepare import PreparedData, prepare_data
 from utils.data.preview import render_preview
 from utils.data.tokenizing.tokenizer import load_tokenizer, new_token_ids
-from utils.errors import UserError
+from utils.errors import Fp16Overflow, UserError
 from utils.export_checkpoint import with_whole_model
 from utils.machine import memory
 from utils.machine.device_check import Device, DeviceCheck
@@ -27,7 +27,6 @@ from utils.model.load_failures import explain_loading
 from utils.model.loading import DTYPES, build_meta_model, check_token_ids, open_model
 from utils.model.objective import Objective
 from utils.model.size import matmul_shapes, measure
-from utils.model.transforms.base import Placement
 from utils.model.transforms.pipeline import TransformedModel
 from utils.model.transforms.trainable import Choices, choose, trains_adapters_only
 from utils.output.curves import draw_curves
@@ -42,13 +41,19 @@ from utils.training.already_merged import refuse_merged_adapter
 from utils.training.best import BestWeights, check_keeping_best, report_best
 from utils.training.checkpoints import Checkpoints, Resumed, claim_output
 from utils.training.distributed import Communicator, init_distributed
-from utils.training.engine import check_config, partitioner, start_engine, stop_engine
+from utils.training.engine import (
+    check_config,
+    make_optimizer,
+    placement_for,
+    running_engine,
+    take_master_weights,
+)
 from utils.training.engine_config import Config, make_config, read_overlay
 from utils.training.loop import TrainingLoop, refuse_zero_rate
 from utils.training.planning import Planning, plan_memory
 from utils.training.reporting import Reporter, figures
 from utils.training.save_and_restore import restore_best, restore_optimizer, restore_weights, trainable
-from utils.training.startup_checks import Fp16Overflow, run_startup_checks
+from utils.training.startup_checks import run_startup_checks
 from utils.training.stopping import Stopping
 from utils.training.trackers import tracker_names
 from utils.training.train_state import TrainState
@@ -77,6 +82,7 @@ class Run:
 
     job: Job
     steps: int
+    meta: TransformedModel  # the job's, unless a resumed run trains something else
     size: ModelSize
     comm: Communicator
     checkpoints: Checkpoints
@@ -128,16 +134,16 @@ def prepare(settings: Settings, device_check: DeviceCheck) -> Job:
     return Job(settings, config, tokenizer, data, meta)
 
 
-def _measure(job: Job, resumed: Resumed | None) -> ModelSize:
+def _measure(job: Job, resumed: Resumed | None) -> tuple[TransformedModel, ModelSize]:
     """A resumed run trains what it began with, whatever a new one would choose."""
     settings, meta = job.settings, job.meta
     if resumed and (choices := Choices.from_checkpoint(resumed.state)) != meta.choices:
         meta = job.transform(build_meta_model(job.config, settings), choices)
-    size = measure(meta, settings.lora_dim)
+    size = measure(meta)
     log.info("Model: %s, of which %s stay frozen", settings.model_name_or_path, f"{size.frozen:,} parameters")
     for group in meta.groups:
         log.info("Training %s (%s parameters) at rate %g", group.name, f"{group.size:,}", group.learning_rate)
-    return size
+    return meta, size
 
 
 def _set_up(run: Run, dtype: str) -> Setup:
@@ -147,8 +153,8 @@ def _set_up(run: Run, dtype: str) -> Setup:
     if settings.keeps_best and run.comm.device.type == "cpu":  # there, the best weights take the same memory
         share = 4 * size.trainable // run.comm.ranks.world_size
         size = replace(size, frozen=size.frozen + share // DTYPES[dtype].itemsize)
-    planning = plan_memory(settings, size, run.job.data, DTYPES[dtype], run.comm, earlier)
-    config = make_config(settings, planning.plan, run.size.trainable, overlay)
+    planning = plan_memory(settings, size, run.meta, run.job.data, DTYPES[dtype], run.comm, earlier)
+    config = make_config(settings, planning.plan, dtype, run.size.trainable, overlay)
     check_config(config)
     return Setup(dtype, planning, config)
 
@@ -186,25 +192,16 @@ def _train(run: Run, setup: Setup) -> tuple[TransformedModel, dict[str, Any]]:
     dtype, planning, resumed = DTYPES[setup.dtype], setup.planning, checkpoints.resumed
     transformed = _load(run)
     parameters = sum(group.size for group in transformed.groups)
-    transformed.place(
-        Placement(dtype, comm.device, partitioner(setup.engine_config), planning.plan.prepacked)
-    )
-    objective = Objective(transformed, dtype)
-    restore_weights(checkpoints, transformed.model)
-    engine, optimizer = start_engine(objective, transformed.groups, setup.engine_config)
-    if comm.device.type == "cpu":
-        heap.keep_freed_host_memory()
-    trainer = Trainer(engine, comm, planning, settings.max_grad_norm, run.stopping)
+    rounded = transformed.place(placement_for(planning.plan, setup.engine_config, dtype, comm.device))
+    objective, optimizer = Objective(transformed, dtype), make_optimizer(transformed.groups)
     state = TrainState(run.steps, transformed.choices, setup.dtype, setup.overflows_fp16)
     if resumed:
         state.restore(resumed.state["history"])
     best = BestWeights(trainable(transformed.model), comm) if settings.keeps_best else None
-    with fast_cpu_dropout(comm.device):
-        try:
-            run_startup_checks(trainer, data, run.steps * planning.work.step_tokens, settings.compile)
-        except Fp16Overflow:
-            stop_engine(engine, optimizer)
-            raise
+    with running_engine(objective, optimizer, setup.engine_config) as engine, fast_cpu_dropout(comm.device):
+        restore_weights(checkpoints, engine, transformed.model, rounded)
+        trainer = Trainer(engine, comm, planning, settings.max_grad_norm, run.stopping)
+        run_startup_checks(trainer, data, run.steps * planning.work.step_tokens, settings.compile)
         restore_optimizer(checkpoints, trainer, optimizer)
         if best:
             restore_best(checkpoints, state, best)
@@ -213,6 +210,7 @@ def _train(run: Run, setup: Setup) -> tuple[TransformedModel, dict[str, Any]]:
             if run.output:
                 write_settings(_as_begun(run, transformed.choices), run.output.work / SETTINGS)
             TrainingLoop(trainer, optimizer, data, state, reporter, checkpoints, best).run()
+        take_master_weights(engine, trainer.parameters, trainer.plan.offload)
     saved_step = report_best(state, settings.keeps_best) if comm.ranks.is_first else None
     summary = {
         "train_examples": len(data.train),
@@ -234,7 +232,6 @@ def _train(run: Run, setup: Setup) -> tuple[TransformedModel, dict[str, Any]]:
         "memory_plan": trainer.plan.to_json(),
     }
     objective.set_packed(False)
-    stop_engine(engine, optimizer)
     if best:
         best.put_back()
     transformed.release()
@@ -312,7 +309,7 @@ def fine_tune(job: Job, device: Device, ranks: Ranks) -> None:
             )
         checkpoints = Checkpoints(settings, data, output, comm)
         resumed = checkpoints.find(job.meta.choices.adapters_only)
-        run = Run(job, steps, _measure(job, resumed), comm, checkpoints, stopping)
+        run = Run(job, steps, *_measure(job, resumed), comm, checkpoints, stopping)
         check_keeping_best(settings, data, run.size.trainable, comm)
         if run.output:
             check_space(run.output, run.result_bytes, resuming=bool(resumed))

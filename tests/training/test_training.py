@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests import reference
-from tests.runs import logged, train_here, train_on_two_ranks
+from tests.runs import WHOLE_IF_IT_FITS, logged, train_here, train_on_two_ranks
 from tests.tiny import error, write_model
 from tests.transformed import starting_adapter
 
@@ -28,6 +28,7 @@ LAYOUTS = [
     ),
     *(("opt", "full", f"--zero_stage {stage} {SMALL}") for stage in range(4)),
     ("opt", "lora", "--max_tokens_per_micro_batch 1"),
+    ("opt", "lora", f"--zero_stage 3 {SMALL} {WHOLE_IF_IT_FITS}"),
     ("opt", "adapters", f"--zero_stage 3 {CHECKPOINTED}"),
     ("llama", "adapters", f"--zero_stage 3 {SMALL}"),
     ("llama", "full", f"--zero_stage 3 --offload {CHECKPOINTED}"),
@@ -37,7 +38,7 @@ LAYOUTS = [
 ]
 HALF_ON_TWO_RANKS = [
     ("opt+gelu", "lora", f"--dtype {dtype} --save_dtype fp32 --zero_stage {stage} {SMALL}")
-    for dtype, stage in (("bf16", 3), ("fp16", 3), ("fp16", 0))
+    for dtype, stage in (("bf16", 3), ("fp16", 3), ("fp16", 0), ("bf16", 2), ("fp16", 1))
 ]
 # Of each weight's update, and of the losses. Adam makes the sign of every gradient count in full, so
 # 16-bit rounding shows far more in the first.

@@ -1,8 +1,9 @@
 """The start-up comparison of the fast path with the model's own forward pass."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,13 +24,21 @@ from utils.model.objective import Objective, find_decoder
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 _TOKEN_SLACK = 3  # how much more a single token may be off than all of them together
 _PROBE_LENGTH = 12
-_LONG_PROBE_LENGTH = 4096  # the model's own attention may need the square of it in memory
+_LONG_PROBE_LENGTH, _SHORTEST_LONG_PROBE = 4096, 512
 _LONG_PROBE_LABELS = 32
 _REFUSALS = (TypeError, KeyError, ValueError, AttributeError, IndexError, RuntimeError)
 # With more of the tokens scored than this, picking them out in the last block would cost what it saves.
 _MOSTLY_SCORED = 0.75
 
 Run = Callable[[MicroBatch], Tensor]
+
+
+@dataclass(frozen=True)
+class Room:
+    """What the memory plan allows the comparison."""
+
+    row_tokens: int = 0  # in the longest packed row
+    spare_bytes: int = 2**40
 
 
 @contextmanager
@@ -63,9 +72,18 @@ def probe_examples(examples: Examples) -> Examples:
     return probe
 
 
-def _long_probe(examples: Examples) -> Examples:
+def scores_few_tokens(examples: Examples) -> bool:
+    """Decided for the whole run: ZeRO needs every rank to produce its gradients in the same order."""
+    return bool(np.count_nonzero(examples.loss_mask) <= _MOSTLY_SCORED * len(examples.loss_mask))
+
+
+def _long_probe(objective: Objective, examples: Examples, room_bytes: int) -> Examples:
     """The longest example, and a third of it backwards. Only their ends are scored."""
-    tokens = examples[int(examples.lengths.argmax())][0][:_LONG_PROBE_LENGTH].tolist()
+    length = _LONG_PROBE_LENGTH
+    if objective.own_attention == "eager":  # it holds each head's scores, three times over
+        heads = getattr(objective.model.config.get_text_config(), "num_attention_heads", 1)
+        length = min(length, max(_SHORTEST_LONG_PROBE, math.isqrt(room_bytes // (12 * heads))))
+    tokens = examples[int(examples.lengths.argmax())][0][:length].tolist()
     probe = Examples.from_lists([tokens, tokens[::-1][: max(2, len(tokens) // 3)]])
     for index in range(len(probe)):
         probe[index][1][:-_LONG_PROBE_LABELS] = False
@@ -163,16 +181,19 @@ def _check_router_loss(objective: Objective, run: Run, probe: Examples) -> bool:
 class _Comparison:
     """The hidden states that reach the head, on the fast paths that are on, against the model's own."""
 
-    def __init__(self, objective: Objective, run: Run, examples: Examples, row_tokens: int) -> None:
-        self.objective, self.run, self.row_tokens = objective, run, row_tokens
-        self.probe, self.long_probe = probe_examples(examples), _long_probe(examples)
+    def __init__(self, objective: Objective, run: Run, examples: Examples, room: Room) -> None:
+        self.objective, self.run, self.row_tokens = objective, run, room.row_tokens
+        self.probe, self.long_probe = (
+            probe_examples(examples),
+            _long_probe(objective, examples, room.spare_bytes),
+        )
         # In the order that sharing gives them, so that the labels of both line up.
         self.chosen = Prefixes.of(self.probe, [0, 2, 3, 4, 5], True, objective.feeds_whole).chosen.tolist()
         self.expected = self.hidden(self.chosen)
         self.windows: list[int | None] = []
         # Our own blocks are for models whose code is known to depend on no length.
-        is_known = any(fused.count for fused in objective.transformed.fused_blocks)
-        self.alone = [] if is_known else [_hidden(objective, run, self.long_probe, [n]) for n in (0, 1)]
+        self.is_known = any(fused.count for fused in objective.transformed.fused_blocks)
+        self.alone = [] if self.is_known else [_hidden(objective, run, self.long_probe, [n]) for n in (0, 1)]
 
     def hidden(self, chosen: list[int]) -> Tensor:
         return _hidden(self.objective, self.run, self.probe, chosen)
@@ -197,6 +218,18 @@ class _Comparison:
             if max(relative_error(got[n], expected[n]) for n in (0, -1)) > _TOLERANCE[objective.dtype]:
                 return True
         return False
+
+    def changes_in_tiles(self) -> bool:
+        if self.is_known:
+            return False
+        tiles = self.objective.transformed.tiles
+        planned, tiles.tokens = tiles.tokens, 5
+        try:
+            return relative_error(self.hidden(self.chosen), self.expected) > _TOLERANCE[self.objective.dtype]
+        except _REFUSALS as error:
+            return bool(_refusal(error))
+        finally:
+            tiles.tokens = planned
 
     def windows_seen(self) -> list[int | None]:
         return self.objective.last_packing.windows_seen if self.objective.last_packing else []
@@ -267,30 +300,29 @@ def choose_path(
     examples: Examples,
     longest: int,
     any_rank: Callable[[bool], bool] = bool,
-    row_tokens: int = 0,
+    room: Room = Room(),
 ) -> list[str]:
     """Turn on each fast path that proves exact. Returns a line for each that does not.
 
     `run` computes a micro-batch's loss, through the engine where ZeRO-3 needs that. `longest` is the length
-    of the longest example, and `row_tokens` that of the longest packed row.
+    of the longest example.
     """
     objective.eval()
     probe, name, notes = probe_examples(examples), type(objective.model).__name__, []
     objective.length_limits = [limit for limit in length_limits(objective.model.config) if limit < longest]
     if any_rank(not _check_router_loss(objective, run, probe)) and objective.router_loss:
         objective.router_loss, objective.one_by_one = replace(objective.router_loss, top_k=None), True
-        comparison = _Comparison(objective, run, examples, row_tokens)
+        comparison = _Comparison(objective, run, examples, room)
         return [_unpacked(comparison, "its router's loss has a formula of its own", any_rank)]
     fault = _head_fault(objective, run, _probe_batch(objective, probe, [0, 2]))
     objective.chunked = not any_rank(fault is not None)
     if not objective.chunked:
         notes.append(f"{name} computes its own full logits, because {fault or 'another rank must'}.")
-    comparison = _Comparison(objective, run, examples, row_tokens)
+    comparison = _Comparison(objective, run, examples, room)
+    objective.tiles_mlps = not any_rank(comparison.changes_in_tiles())
     fault = comparison.packing_fault(longest)
     if any_rank(fault is not None):
         return [*notes, _unpacked(comparison, fault, any_rank)]
-    # Decided for the whole run: ZeRO needs every rank to produce its gradients in the same order.
-    few_scored = np.count_nonzero(examples.loss_mask) <= _MOSTLY_SCORED * len(examples.loss_mask)
     # The router's loss reads every row, and so does a second attention in the same block.
     may_skip_rows = not objective.router_loss and len(comparison.windows) == objective.blocks.count
     paths = {
@@ -300,7 +332,7 @@ def choose_path(
         ),
         "shares_prefixes": (True, "computes shared prefixes once for each example"),
         "scored_last_block": (
-            few_scored and may_skip_rows,
+            scores_few_tokens(examples) and may_skip_rows,
             "computes its last block for every token",
         ),
     }

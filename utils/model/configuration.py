@@ -141,3 +141,9 @@ def length_limits(config: PretrainedConfig) -> list[int]:
         if "long_factor" in part or "long_mscale" in part:
             limits.add(part.get(key) or getattr(text, key, None))
     return sorted(filter(None, limits))
+
+
+def has_dropout(model: Any) -> bool:
+    configured = (rate for name, rate in model.config.get_text_config().to_dict().items() if "drop" in name)
+    of_modules = (getattr(module, name, None) for module in model.modules() for name in ("p", "dropout"))
+    return any(isinstance(rate, float) and rate > 0 for rate in (*configured, *of_modules))

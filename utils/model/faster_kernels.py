@@ -13,14 +13,21 @@ _LIBRARIES = (
 )
 
 
-def advice_for_padded(model: Any) -> str:
+def _libraries(model: Any) -> dict[str, bool]:
+    """Each package that transformers would use for this model on a GPU, and whether it is installed."""
     sources = {type(module).__module__ for module in model.modules()}
     names = [name for source in sources for name in getattr(sys.modules.get(source), "__dict__", ())]
-    missing = dict.fromkeys(
-        package
-        for part, module, package in _LIBRARIES
-        if any(part in name for name in names) and find_spec(module) is None
-    )
+    used = ((module, package) for part, module, package in _LIBRARIES if any(part in name for name in names))
+    return {package: find_spec(module) is not None for module, package in used}
+
+
+def has_faster_kernels(model: Any) -> bool:
+    libraries = _libraries(model)
+    return bool(libraries) and all(libraries.values())
+
+
+def advice_for_padded(model: Any) -> str:
+    missing = [package for package, is_installed in _libraries(model).items() if not is_installed]
     if missing:
         return f"On a GPU, `pip install {' '.join(missing)}` would give transformers faster kernels for it."
     return "More examples in a step would leave less padding, since they are sorted by length."

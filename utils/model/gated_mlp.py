@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from utils.machine.kernel_check import agrees, triton_serves
+from utils.model.recompute import recomputable
 
 # Each activation, and the operator that writes its input's gradient.
 ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
@@ -72,4 +73,4 @@ def gated(activation: str, parts: Sequence[Tensor]) -> Tensor:
     in_triton = triton_serves(first) and kernel_is_right(
         activation, first.shape[1], len(parts), first.dtype, first.device
     )
-    return _Gated.apply(activation, in_triton, *parts)
+    return recomputable(_Gated.apply, activation, in_triton, *parts)

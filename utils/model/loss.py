@@ -159,7 +159,7 @@ class _ChunkedLoss(torch.autograd.Function):
             else None
         )
         d_bias = hidden.new_zeros(vocabulary, dtype=torch.float32) if needs_bias else None
-        d_rows = torch.zeros_like(token_rows) if needs_rows else None
+        d_rows = torch.zeros_like(token_rows, dtype=torch.float32) if needs_rows else None
         for rows in chunks.rows:
             logits = chunks.logits(rows)
             gradient = (

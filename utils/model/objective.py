@@ -1,5 +1,6 @@
 """The module that the engine trains: a micro-batch in, its summed loss out."""
 
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch.nn import functional as F
 
 from lora import is_partitioned
 from utils.data.batching.packing import MicroBatch
+from utils.machine.memory_plan import TILE_TOKENS, Keeping, Path
 from utils.model.attention.interface import PACKED_ATTENTION
 from utils.model.attention.layout import Packing
 from utils.model.loss import ChunkedHead, LogitTransform, score_labels, total_loss
@@ -49,21 +51,36 @@ class Objective(nn.Module):
         self.router_loss = None if transformed.choices.as_in_0_1 else RouterLoss.of(model)
         self.last_router_loss: Tensor | None = None  # summed as the language loss is, without its coefficient
         self.last_packing: Packing | None = None
+        self.tiles_mlps = True  # whether it may
+        self.attention_kernel: Any = None  # see `Packing.kernel`
         # transformers has no public way to read this.
-        self._own_attention = model.config._attn_implementation
+        self.own_attention = model.config._attn_implementation
         head = model.get_output_embeddings()
         self.head: ChunkedHead | None = None
         if type(head) is nn.Linear:
             self.head = ChunkedHead(head, LogitTransform.of(model.config), transformed.token_rows.of_head)
-        self._sparse_embeddings = _use_sparse_embeddings(model)
+        self.sparse_embeddings = _use_sparse_embeddings(model)
 
     @property
     def feeds_whole(self) -> bool:
         """Whether the tokens after an example's last label matter too."""
         return bool(self.one_by_one or self.length_limits or self.router_loss)
 
+    @property
+    def path(self) -> Path:
+        return Path(**{field.name: getattr(self, field.name) for field in fields(Path)})
+
+    def take(self, path: Path) -> None:
+        self.set_packed(path.packed)
+        vars(self).update(vars(path))
+
+    def follow(self, keeping: Keeping, device: str) -> None:
+        self.blocks.recomputes = keeping.recomputes
+        self.blocks.checkpointed, self.blocks.host_inputs = keeping.checkpointed_blocks, keeping.host_inputs
+        self.transformed.tiles.tokens = TILE_TOKENS[device] if keeping.tiled and self.tiles_mlps else None
+
     def set_packed(self, packed: bool) -> None:
-        self.model.set_attn_implementation(PACKED_ATTENTION if packed else self._own_attention)
+        self.model.set_attn_implementation(PACKED_ATTENTION if packed else self.own_attention)
         self.packed = packed
 
     def _inputs(self, batch: MicroBatch) -> dict[str, Any]:
@@ -73,7 +90,10 @@ class Objective(nn.Module):
             inputs["output_router_logits"] = self.router_loss is not None
         if self.packed:
             self.last_packing = Packing(batch.positions, batch.input_ids.device)
-            self.last_packing.fused_blocks = self.fused_blocks
+            self.last_packing.fused_blocks, self.last_packing.kernel = (
+                self.fused_blocks,
+                self.attention_kernel,
+            )
             if self.scored_last_block:
                 self.last_packing.score_only(batch.predictors)
             inputs |= {"position_ids": batch.position_ids, "packing": self.last_packing}
@@ -101,7 +121,7 @@ class Objective(nn.Module):
     def _chunked(self, batch: MicroBatch, head: ChunkedHead) -> tuple[Tensor, Any]:
         # Autograd adds a dense gradient to a sparse one in place, but not the other way round.
         # An alias that is made first has its gradient handed over last.
-        weight = torch.ops.aten.alias(head.weight) if self._sparse_embeddings else None
+        weight = torch.ops.aten.alias(head.weight) if self.sparse_embeddings else None
         outputs = find_decoder(self.model)(**self._inputs(batch))
         hidden = outputs[0].flatten(0, 1).index_select(0, batch.label_positions)
         outputs = outputs if self.router_loss else None  # frees the other rows before the head runs

@@ -60,6 +60,11 @@ def _convert(converter: Any, name: str, model: Any) -> dict[str, Tensor]:
     return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
 
+def converts_in_loading(model: Any) -> bool:
+    """Whether some tensors are made anew from the stored ones, and so are no maps of a file."""
+    return any(isinstance(rule, WeightConverter) for rule in get_model_conversion_mapping(model))
+
+
 def find_sources(model: Any, stored: Mapping[str, Tensor]) -> dict[str, StoredTensors]:
     """By the names in the model as it was loaded. `stored` may hold meta tensors."""
     rules, loaded, prefix = get_model_conversion_mapping(model), model.state_dict(), model.base_model_prefix

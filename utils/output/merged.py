@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lora import gathered
+from utils.machine.memory_plan import SHARD_BYTES
 from utils.model.base_model import LoadedModel
 from utils.model.tensor_names import StoredTensors, natural_order
 from utils.model.transforms.base import Update
@@ -19,7 +20,6 @@ from utils.writing import write_json, write_tensors
 log = logging.getLogger(__name__)
 
 WEIGHTS_NAME, INDEX_NAME = "model.safetensors", "model.safetensors.index.json"
-SHARD_BYTES = 2**30
 _MOST_ELEMENTS_ON_DEVICE = 2**28  # a larger tensor, in fp32, might not fit beside the model
 
 

@@ -23,7 +23,8 @@ from lora import full_shape
 from utils.checkpoint_format import find_damage, open_tensors, read_state, write_checkpoint
 from utils.data.prepare import PreparedData
 from utils.errors import UserError
-from utils.machine.memory_plan import GIB, MemoryPlan
+from utils.machine.memory_plan import MemoryPlan
+from utils.machine.report import GIB
 from utils.output import checkpoint_folder as stored
 from utils.output.folder import OutputFolder, free_bytes, inspect_folder, locked, room_bytes
 from utils.output.inputs import refuse_input_as_output

@@ -2,7 +2,8 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,9 +11,11 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lora import make_model_gradient_checkpointing_compatible
-from utils.errors import UserError
+from lora import gathered, is_partitioned, make_model_gradient_checkpointing_compatible
+from utils.errors import Fp16Overflow, UserError
+from utils.machine.memory_plan import MemoryPlan
 from utils.model.blocks import find_blocks
+from utils.model.transforms.base import Placement
 from utils.model.transforms.trainable import ParameterGroup
 from utils.training.engine_config import Config
 
@@ -41,55 +44,138 @@ def check_config(config: Config) -> None:
         raise UserError(f"DeepSpeed rejects --deepspeed_config. {faults}") from error
 
 
-def partitioner(config: Config) -> Callable[[nn.Parameter], None] | None:
-    """Under ZeRO-3, a function that leaves this rank only its share of a parameter, in the same dtype."""
-    if config["zero_optimization"]["stage"] != 3:
-        return None
-    zero = import_deepspeed().zero
+def _partition(config: Config, parameter: nn.Parameter) -> None:
+    """Leaves this rank only its share of the parameter, in the same dtype."""
+    import_deepspeed().zero.Init(
+        module=nn.ParameterList([parameter]), config_dict_or_path=config, mem_efficient_linear=False
+    )
+
+
+def placement_for(plan: MemoryPlan, config: Config, dtype: torch.dtype, device: torch.device) -> Placement:
+    room = plan.gathered_bytes
 
     def partition(parameter: nn.Parameter) -> None:
-        zero.Init(
-            module=nn.ParameterList([parameter]), config_dict_or_path=config, mem_efficient_linear=False
-        )
+        nonlocal room
+        if parameter.requires_grad or parameter.nbytes > room:
+            _partition(config, parameter)
+        else:
+            room -= parameter.nbytes
 
-    return partition
+    return Placement(
+        dtype,
+        device,
+        partition if plan.zero_stage == 3 else None,
+        plan.prepacked,
+        plan.host_embeddings,
+        trainable_dtype=dtype if plan.zero_stage else torch.float32,
+    )
 
 
-def start_engine(
-    module: nn.Module, groups: Sequence[ParameterGroup], config: Config
-) -> tuple[Any, torch.optim.AdamW]:
-    optimizer = torch.optim.AdamW(
+@contextmanager
+def _hiding_whole_frozen(module: nn.Module) -> Iterator[None]:
+    """They become plain attributes, which DeepSpeed does not move, cast, broadcast or partition."""
+    hidden = [
+        (owner, name, parameter)
+        for owner in module.modules()
+        for name, parameter in owner.named_parameters(recurse=False)
+        if not (parameter.requires_grad or is_partitioned(parameter))
+    ]
+    for owner, name, parameter in hidden:
+        owner._parameters[name], vars(owner)[name] = None, parameter
+    try:
+        yield
+    finally:
+        for owner, name, _ in hidden:
+            owner._parameters[name] = vars(owner).pop(name)
+
+
+def make_optimizer(groups: Sequence[ParameterGroup]) -> torch.optim.AdamW:
+    return torch.optim.AdamW(
         [{"params": g.parameters, "lr": g.learning_rate, "weight_decay": g.weight_decay} for g in groups],
         betas=(0.9, 0.95),
         fused=True,
     )
-    deepspeed = import_deepspeed()
+
+
+@contextmanager
+def running_engine(module: nn.Module, optimizer: torch.optim.AdamW | None, config: Config) -> Iterator[Any]:
+    """At its end the optimizer's memory is freed. The parameters stay, partitioned under ZeRO-3."""
+    deepspeed, stage = import_deepspeed(), config["zero_optimization"]["stage"]
     # ZeRO-3 then gathers a block at once. That spares most of its hooks, and a block's layers count on it
     # when they read each other's parameters.
     deepspeed.utils.set_z3_leaf_modules(module, list({type(block) for block in find_blocks(module)[1]}))
-    if config["zero_optimization"]["stage"] == 3:
-        # It releases a block on seeing its input's gradient, and too early if that input needs none.
-        make_model_gradient_checkpointing_compatible(module.get_submodule("model"))
-    engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
-    if config["zero_optimization"]["stage"] == 0:
-        # The step reduces once its micro-batches are done, so that a rank can redo them on its own.
-        engine.enable_backward_allreduce = False
-        engine.zero_grad = optimizer.zero_grad  # its own walks every module, at every step
-    return engine, optimizer
+    with ExitStack() as hiding:
+        if stage == 3:
+            # It releases a block on seeing its input's gradient, and too early if that input needs none.
+            make_model_gradient_checkpointing_compatible(module.get_submodule("model"))
+        hiding.enter_context(_hiding_whole_frozen(module))
+        engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
+        if stage < 3:  # only that one looks at the parameters again
+            hiding.close()
+        if optimizer and stage == 0:
+            # The step reduces once its micro-batches are done, so that a rank can redo them on its own.
+            engine.enable_backward_allreduce = False
+            engine.zero_grad = optimizer.zero_grad  # its own walks every module, at every step
+        elif optimizer and stage < 3:
+            engine.optimizer.check_grad_overflow = True  # else it would apply a bf16 gradient that is NaN
+        try:
+            yield engine
+        except Fp16Overflow:  # the run may start again. After other errors, the ranks may be out of step
+            _stop(engine, optimizer)
+            raise
+        _stop(engine, optimizer)
 
 
-def step_engine(engine: Any) -> float:
-    """Step under ZeRO. Returns the gradient's norm, which is infinite if that made ZeRO skip the step."""
-    engine.step()
-    return float(engine.get_global_grad_norm()) if engine.was_step_applied() else torch.inf
-
-
-def stop_engine(engine: Any, optimizer: torch.optim.AdamW) -> None:
-    """Free the optimizer's memory. The parameters stay, partitioned under ZeRO-3."""
+def _stop(engine: Any, optimizer: torch.optim.AdamW | None) -> None:
     engine.empty_partition_cache()  # ZeRO-3 keeps what the last evaluation gathered
     engine.destroy()
     engine.module.zero_grad()
-    optimizer.state.clear()
+    if optimizer:
+        optimizer.state.clear()
+
+
+def step_engine(engine: Any, loss_scale: float) -> float:
+    """Step under ZeRO. Returns the gradient's norm, which is infinite if that made ZeRO skip the step."""
+    engine.optimizer.loss_scale = loss_scale  # for the step alone, or it would scale the loss once more
+    engine.step()
+    engine.optimizer.loss_scale = 1.0
+    return float(engine.get_global_grad_norm()) if engine.was_step_applied() else torch.inf
+
+
+def _own_share(whole: Tensor) -> Tensor:
+    """DeepSpeed's setters of whole tensors fail at stage 3 where the ranks do not divide the size."""
+    ranks, rank = torch.distributed.get_world_size(), torch.distributed.get_rank()
+    return F.pad(whole.flatten(), (0, -whole.numel() % ranks)).view(ranks, -1)[rank]
+
+
+@torch.no_grad()
+def set_weight(engine: Any, parameter: Any, whole: Tensor) -> None:
+    """Both the parameter and its fp32 master. Every rank calls this."""
+    from deepspeed.utils import safe_set_full_fp32_param, safe_set_local_fp32_param
+
+    with gathered([parameter], modify=True):
+        parameter.copy_(whole)
+    if is_partitioned(parameter):
+        safe_set_local_fp32_param(parameter, _own_share(whole))
+    elif engine.zero_optimization_stage():
+        safe_set_full_fp32_param(parameter, whole)
+
+
+@torch.no_grad()
+def take_master_weights(engine: Any, parameters: Iterable[Any], offload: bool) -> None:
+    """Once training is over, 16-bit parameters become their fp32 masters, still divided among the ranks."""
+    from deepspeed.utils import safe_get_local_fp32_param
+
+    zero = {"stage": 3} | ({"offload_param": {"device": "cpu"}} if offload else {})
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
+    engine.empty_partition_cache()
+    for parameter in (p for p in parameters if p.dtype != torch.float32):
+        if is_partitioned(parameter):
+            parameter.ds_tensor.data = safe_get_local_fp32_param(parameter).to(parameter.ds_tensor.device)
+            parameter.data = parameter.data.float()
+        else:
+            parameter.data = full_fp32_param(engine, parameter)
+            _partition(config, parameter)
 
 
 def full_fp32_param(engine: Any, parameter: nn.Parameter) -> Tensor:
@@ -154,7 +240,4 @@ def set_optimizer_state(
     elif stage < 3:
         safe_set_full_optimizer_state(parameter, whole, name)
     else:
-        # DeepSpeed's setter of whole tensors fails where the ranks do not divide the size.
-        ranks, rank = torch.distributed.get_world_size(), torch.distributed.get_rank()
-        shares = F.pad(whole.flatten(), (0, -whole.numel() % ranks)).view(ranks, -1)
-        safe_set_local_optimizer_state(parameter, shares[rank], name)
+        safe_set_local_optimizer_state(parameter, _own_share(whole), name)

@@ -1,8 +1,7 @@
 """DeepSpeed's configuration.
 
-DeepSpeed is told that the model is fp32, which the trainable parameters are. It then accumulates and
-reduces gradients in fp32 at every stage, which its 16-bit modes do not. The 16-bit arithmetic and fp16's
-loss scale are ours.
+At stage 0 the trainable parameters are fp32, since DeepSpeed would otherwise sum their gradients in 16 bits.
+Under ZeRO they have the run's dtype, and the master weights and the sum of the gradients are fp32.
 """
 
 import json
@@ -108,7 +107,7 @@ def _lay_over(base: Config, overlay: Config) -> Config:
     return merged
 
 
-def make_config(settings: Settings, plan: MemoryPlan, trainable: int, overlay: Config) -> Config:
+def make_config(settings: Settings, plan: MemoryPlan, dtype: str, trainable: int, overlay: Config) -> Config:
     zero: Config = {
         "stage": plan.zero_stage,
         "reduce_bucket_size": min(BUCKET_ELEMENTS, max(trainable, 2**16)),
@@ -135,4 +134,9 @@ def make_config(settings: Settings, plan: MemoryPlan, trainable: int, overlay: C
         "zero_force_ds_cpu_optimizer": False,  # that one needs a compiler
         "timers": {"throughput": {"enabled": False}},  # it would synchronize on every micro-batch
     }
+    if plan.zero_stage and dtype != "fp32":
+        # Stages 1 and 2 read the dtype off the parameters. Told of bf16, stage 1 would take another
+        # optimizer, which cannot skip a step. fp16's loss scale is ours.
+        config[dtype] = {"enabled": plan.zero_stage == 3} | ({"loss_scale": 1} if dtype == "fp16" else {})
+        config |= {"data_types": {"grad_accum_dtype": "fp32"}, "communication_data_type": dtype}
     return _lay_over(config, overlay)

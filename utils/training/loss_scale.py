@@ -1,26 +1,15 @@
 """Dynamic loss scaling, which keeps fp16 gradients from underflowing."""
 
-from collections.abc import Iterable
-
-from torch import Tensor, nn
-
 _GROW_AFTER_STEPS = 1000
 FIRST = 2.0**16
 _LARGEST = 2.0**24
 
 
 class LossScale:
-    """Each gradient is unscaled as it reaches its fp32 parameter, so DeepSpeed sees true gradients."""
-
-    def __init__(self, parameters: Iterable[nn.Parameter], enabled: bool) -> None:
+    def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
         self.value = FIRST if enabled else 1.0
         self._good_steps = 0
-        for parameter in parameters if enabled else ():
-            parameter.register_hook(self._unscale)
-
-    def _unscale(self, gradient: Tensor) -> Tensor:
-        return gradient.mul_(1 / self.value)
 
     def lower(self) -> bool:
         """After an overflow. False if the scale cannot be the cause."""

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lora import gathered
 from utils.checkpoint_format import BEST, WEIGHT
+from utils.cpu.heap import drop_file_pages
 from utils.training.best import BestWeights
 from utils.training.checkpoints import Checkpoints
 from utils.training.engine import (
@@ -22,6 +22,7 @@ from utils.training.engine import (
     init_optimizer_state,
     link_optimizer_state,
     set_optimizer_state,
+    set_weight,
 )
 from utils.training.train_state import TrainState
 from utils.training.trainer import Trainer
@@ -69,15 +70,19 @@ def save_train_state(
     state.restart_checkpoint_timer()
 
 
-@torch.no_grad()
-def restore_weights(checkpoints: Checkpoints, model: nn.Module) -> None:
-    """Before the engine starts, so that it makes its own copies from these."""
+def restore_weights(
+    checkpoints: Checkpoints, engine: Any, model: nn.Module, rounded: list[tuple[nn.Parameter, Tensor]]
+) -> None:
+    """From the checkpoint, or else the stored values of those that were `rounded` to 16 bits."""
     if checkpoints.resumed:
+        rounded.clear()
         with checkpoints.reading() as read:
             for name, parameter in trainable(model).items():
-                value = read(WEIGHT + name, parameter)
-                with gathered([parameter], modify=True):
-                    parameter.copy_(value)
+                set_weight(engine, parameter, read(WEIGHT + name, parameter))
+    while rounded:
+        parameter, stored = rounded.pop()
+        set_weight(engine, parameter, stored.to(checkpoints.comm.device).float().contiguous())
+        drop_file_pages(stored)
 
 
 def restore_best(checkpoints: Checkpoints, state: TrainState, best: BestWeights) -> None:

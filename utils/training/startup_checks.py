@@ -5,14 +5,14 @@ import math
 
 import torch
 
-from utils.cpu import heap
 from utils.data.batching.packing import MicroBatch
 from utils.data.examples import Examples
 from utils.data.prepare import PreparedData
-from utils.errors import UserError, first_line
+from utils.errors import Fp16Overflow, first_line
 from utils.machine import kernel_check, memory
-from utils.machine.memory_plan import holds_a_step, largest_batch
+from utils.machine.memory_plan import holds_a_step
 from utils.model.comparison import choose_path, probe_examples, relative_error
+from utils.model.configuration import has_dropout
 from utils.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -24,10 +24,6 @@ _RANGE_TOKENS = 128
 # only. torch.compile takes up to a minute and gains 7%, which a quarter of an hour on an H100 repays.
 _WORK_FOR_KERNELS = 1e14
 _WORK_FOR_COMPILING = 1e17
-
-
-class Fp16Overflow(UserError):
-    """The model's own forward pass is not finite in fp16, as with Gemma 3."""
 
 
 @torch.no_grad()
@@ -69,9 +65,6 @@ def _confirm_memory(trainer: Trainer, examples: Examples) -> None:
     on_gpu = comm.device.type == "cuda"
     if not on_gpu and planning.predicted_bytes < _TIGHT * planning.limit_bytes:
         return
-    if not on_gpu:
-        heap.return_freed_host_memory()
-        heap.release_freed_memory()
     trainer.objective.train()
     # Restored afterwards, so that dropout does not depend on whether there was a trial.
     with torch.random.fork_rng([comm.device] if on_gpu else []):
@@ -94,8 +87,7 @@ def _compile(trainer: Trainer, examples: Examples) -> None:
         return torch.cat([part.flatten() for part in parts])
 
     # Dropout would make the two differ. Without it, stay in the mode for which training needs the code.
-    size = trainer.planning.size
-    objective.train(not (size.dropout or size.attention_dropout))
+    objective.train(not has_dropout(objective.model))
     expected = gradient(compiled=False)
     log.info("Compiling the blocks; --no-compile skips this.")
     try:
@@ -110,28 +102,32 @@ def _compile(trainer: Trainer, examples: Examples) -> None:
         log.warning("Not using compiled blocks: %s", fault)
 
 
+def take_fastest_path(trainer: Trainer, examples: Examples, longest: int) -> None:
+    comm, room = trainer.comm, trainer.planning.room
+
+    def run(batch: MicroBatch) -> torch.Tensor:
+        return trainer.engine(batch.to(comm.device))
+
+    for note in choose_path(trainer.objective, run, examples, longest, comm.all_reduce_any, room):
+        log.info(note)
+    trainer.replan()
+
+
 def run_startup_checks(
     trainer: Trainer, data: PreparedData, tokens: int, compile_blocks: bool | None
 ) -> None:
     """`tokens` is how many this rank will train on in all."""
     comm, size = trainer.comm, trainer.planning.size
-
-    def run(batch: MicroBatch) -> torch.Tensor:
-        return trainer.engine(batch.to(comm.device))
-
     work = (size.frozen + size.trainable) * tokens
     kernel_check.allow_triton(work > _WORK_FOR_KERNELS if compile_blocks is None else compile_blocks)
     if trainer.objective.dtype == torch.float16:
         _require_fp16_range(trainer, data.train)
     longest = max(trainer.planning.work.longest, int(data.eval.lengths.max(initial=0)))
-    row_tokens = largest_batch(trainer.planning.work, trainer.plan)
-    for note in choose_path(trainer.objective, run, data.train, longest, comm.all_reduce_any, row_tokens):
-        log.info(note)
-    trainer.replan_if_not_sharing()
+    take_fastest_path(trainer, data.train, longest)
     if compile_blocks is None:
         already_fused = trainer.objective.fused_blocks
         compile_blocks = comm.device.type == "cuda" and work > _WORK_FOR_COMPILING and not already_fused
-    # ZeRO-3's hooks inside each block would cut the compiled graph to pieces.
-    if compile_blocks and trainer.plan.zero_stage < 3:
+    # ZeRO-3's hooks would cut the compiled graph to pieces, and the compiler decides by itself what it keeps.
+    if compile_blocks and trainer.plan.zero_stage < 3 and not trainer.plan.recomputes:
         _compile(trainer, data.train)
     _confirm_memory(trainer, data.train)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from utils.cpu.heap import release_freed_memory, trim_heap
+from utils.cpu import heap
 from utils.data.batching.micro_batches import plan_micro_batches
 from utils.data.batching.packing import MicroBatch, collate, count_labels
 from utils.data.batching.prefixes import Prefixes, step_prefixes
@@ -18,7 +18,8 @@ from utils.data.batching.steps import split_by_length
 from utils.data.examples import Examples
 from utils.errors import UserError
 from utils.machine.memory import resident_bytes
-from utils.machine.memory_plan import BUCKET_ELEMENTS, MemoryPlan, chunk_tokens, largest_batch, tighter
+from utils.machine.memory_plan import BUCKET_ELEMENTS, MemoryPlan, chunk_tokens, largest_batch
+from utils.machine.memory_search import tighter
 from utils.model.objective import Objective
 from utils.training.distributed import Communicator
 from utils.training.engine import step_engine
@@ -61,20 +62,24 @@ class Trainer:
         self.dropout_seed = 0
         self.objective: Objective = engine.module
         self.parameters = [parameter for parameter in self.objective.parameters() if parameter.requires_grad]
-        self.loss_scale = LossScale(self.parameters, enabled=self.objective.dtype == torch.float16)
+        self.loss_scale = LossScale(enabled=self.objective.dtype == torch.float16)
         self.follow(planning.plan)
+        # Keeping freed memory is faster, but a heap that does so can outgrow the plan by half.
+        if comm.device.type == "cpu" and 1.5 * planning.predicted_bytes < planning.limit_bytes:
+            heap.keep_freed_host_memory()
 
     def follow(self, plan: MemoryPlan) -> None:
         self.plan = plan
-        self.objective.blocks.checkpointed = plan.checkpointed_blocks
+        self.objective.follow(plan, self.comm.device.type)
         if self.objective.head is not None:
             self.objective.head.tokens_per_chunk = chunk_tokens(self.planning.size, self.planning.work, plan)
 
-    def replan_if_not_sharing(self) -> None:
+    def replan(self) -> None:
         """Call it once the start-up comparison has chosen the path."""
-        if not self.objective.shares_prefixes and self.planning.without_sharing:
-            self.planning = self.planning.without_sharing
-            self.follow(self.planning.plan)
+        earlier, self.planning = self.plan, self.planning.on_path(self.objective.path)
+        self.follow(self.planning.plan)
+        if self.plan != earlier:
+            log.info(self.planning.describe())
 
     def groups(
         self, examples: Examples, chosen: Sequence[int], tokens: int, most: int | None = None
@@ -105,8 +110,19 @@ class Trainer:
         self.engine.set_gradient_accumulation_boundary(is_last)
         loss = self.engine(batch)
         self.engine.backward(loss * weight, scale_wrt_gas=False)
+        self.tend_heap()
         router_loss = self.objective.last_router_loss if self.objective.router_loss else None
         return loss.detach()[None] if router_loss is None else torch.stack([loss.detach(), router_loss])
+
+    def tend_heap(self) -> None:
+        """A heap that keeps its freed memory fragments, so hand the holes back once it outgrows the plan."""
+        if (
+            self.comm.device.type == "cpu"
+            and (held := resident_bytes()) > 1.1 * self.planning.predicted_bytes
+        ):
+            if held > 0.8 * self.planning.limit_bytes:
+                heap.return_freed_host_memory()
+            heap.trim_heap()
 
     def accumulate(self, step: StagedStep) -> Tensor:
         """Returns this rank's summed loss, and then its router's loss if there is one."""
@@ -138,12 +154,14 @@ class Trainer:
         plan = tighter(self.plan, self.planning.work, self.planning.size.blocks)
         if plan is None or not recoverable:
             cure = "Free the GPU of other programs, lower --max_seq_len, or add --zero_stage 3 --offload."
-            if plan:
+            if plan and plan.tiled:
+                cure = f"Run again with --memory_limit_gb {0.8 * self.planning.predicted_bytes / 2**30:.1f}."
+            elif plan:
                 cure = f"Run again with --max_tokens_per_micro_batch {plan.tokens}"
                 cure += " --gradient_checkpointing." if plan.checkpointed_blocks else "."
             raise UserError(f"Memory ran out with micro-batches of {self.plan.tokens:,} tokens.", cure)
         self.objective.zero_grad()
-        release_freed_memory()
+        heap.release_freed_memory()
         self.follow(plan)
         log.warning(
             "Memory is short: going on with %s tokens a micro-batch and gradient checkpointing on %d blocks.",
@@ -152,13 +170,10 @@ class Trainer:
         )
 
     def finish(self, step: StagedStep, loss_sum: Tensor) -> StepResult:
-        # A heap that keeps its freed memory fragments, so hand the holes back once it outgrows the plan.
-        if self.comm.device.type == "cpu" and resident_bytes() > 1.15 * self.planning.predicted_bytes:
-            trim_heap()
         scale = self.loss_scale.state()
         while True:
             self.stopping.after_micro_batches()
-            grad_norm = step_engine(self.engine) if self.plan.zero_stage else self._step_unpartitioned()
+            grad_norm = self._step()
             loss, *router_loss = (
                 total / step.labels for total in self.comm.all_reduce_sum(loss_sum).tolist()
             )
@@ -172,10 +187,15 @@ class Trainer:
                 return result
             loss_sum = self.accumulate(step)
 
-    def _step_unpartitioned(self) -> float:
+    def _step(self) -> float:
+        if self.plan.zero_stage:
+            return step_engine(self.engine, self.loss_scale.value)
         if self.comm.ranks.world_size > 1:
             self.engine.allreduce_gradients(BUCKET_ELEMENTS)
-        norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
+        gradients = [p.grad for p in self.parameters if p.grad is not None]
+        if self.loss_scale.enabled:
+            torch._foreach_mul_(gradients, 1 / self.loss_scale.value)
+        norm = torch.nn.utils.get_total_norm(gradients)
         if self.max_grad_norm:
             torch.nn.utils.clip_grads_with_norm_(self.parameters, self.max_grad_norm, norm)
         # The fused kernel skips the update on this flag, so the host need not wait to learn the norm first.

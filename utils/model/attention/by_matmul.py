@@ -1,12 +1,13 @@
 """Attention as plain matmuls, a tile of queries at a time against just the keys that any of them sees.
 
 On a CPU in half precision this is about twice as fast as torch's fused kernel. It also serves what that
-kernel lacks: dropout on a CPU, and softcaps anywhere. A tile may span many examples, which then read a
-shared prefix once. The backward pass is written out because autograd would give every slice a full-size
-gradient.
+kernel lacks: dropout on a CPU, and windows, softcaps and sinks anywhere. A tile may span many examples,
+which then read a shared prefix once. The backward pass is written out because autograd would give every
+slice a full-size gradient.
 """
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch.nn import functional as F
 
 from utils.data.batching.packing import to_device
 from utils.model.attention.layout import AttentionOptions, Packing
+from utils.model.recompute import RandomState, is_recomputing
 
 _TILE_QUERIES = {"cpu": 128, "cuda": 512}
 _KEY_MULTIPLE = 32  # few distinct shapes, since each one costs a generated kernel
@@ -102,15 +104,20 @@ def _weights(query: Tensor, key: Tensor, tile: _Tile, options: AttentionOptions)
     if options.softcap:
         scores.div_(options.softcap).tanh_().mul_(options.softcap)
     scores.view(-1, len(tile.mask), scores.shape[-1])[:, :, tile.first_masked :].add_(tile.mask)
-    return scores.softmax(-1)
+    if options.sinks is None:
+        return scores.softmax(-1)
+    sinks = options.sinks.to(scores.dtype).repeat_interleave(len(tile.mask)).view(len(scores), -1, 1)
+    return torch.cat([scores, sinks], dim=-1).softmax(-1)[:, :, :-1].contiguous()
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: AttentionOptions
-    ) -> Tensor:
+    def forward(ctx: Any, packing: Packing, options: AttentionOptions, *tensors: Any) -> Tensor:
+        query, key, value, _ = tensors
         ctx.packing, ctx.options, ctx.query_shape = packing, options, query.shape
+        most_keys = 0 if is_recomputing() else _MOST_KEYS_KEPT
+        # The tiles draw their masks in turn, so those are all kept, or all drawn again.
+        ctx.random = RandomState(query) if options.dropout and packing.longest > most_keys else None
         output, saved = value.new_empty(*query.shape[:2], value.shape[2]), []
         queries, outputs = (_by_key_head(tensor, key.shape[1]) for tensor in (query, output))
         key = torch.mul(key.transpose(0, 1), options.scale, out=key.new_empty(key.transpose(0, 1).shape))
@@ -121,7 +128,8 @@ class _Attention(torch.autograd.Function):
             dropped = F.dropout(weights, options.dropout) if options.dropout else None
             _write(outputs, tile, torch.bmm(weights if dropped is None else dropped, tile.take(value)))
             if any(ctx.needs_input_grad):
-                saved += [rows, weights if weights.shape[-1] <= _MOST_KEYS_KEPT else None, dropped]
+                saved += [rows, weights if weights.shape[-1] <= most_keys else None]
+                saved.append(None if ctx.random else dropped)
         ctx.save_for_backward(key, value, *saved)
         return output
 
@@ -132,16 +140,21 @@ class _Attention(torch.autograd.Function):
         sum_dtype = torch.promote_types(grad.dtype, torch.float32)
         d_key, d_value = (torch.zeros_like(tensor, dtype=sum_dtype) for tensor in (key, value))
         grads, d_queries = (_by_key_head(tensor, len(key)) for tensor in (grad, d_query))
-        with torch.autocast(grad.device.type, enabled=False):
+        d_sinks = grad.new_zeros(grad.shape[1], dtype=sum_dtype) if ctx.needs_input_grad[-1] else None
+        same_masks = ctx.random.replayed() if ctx.random else nullcontext()
+        with torch.autocast(grad.device.type, enabled=False), same_masks:
             for index, tile in enumerate(_tiles(ctx.packing, options.window, grad.dtype)):
                 rows, weights, dropped = saved[3 * index : 3 * index + 3]
                 keys, d_out = tile.take(key), _rows(grads, tile)
                 weights = _weights(rows, keys, tile, options) if weights is None else weights
+                dropped = F.dropout(weights, options.dropout) if ctx.random else dropped
                 d_scores = torch.bmm(d_out, tile.take(value).mT)
                 if dropped is None:
                     d_scores = torch.ops.aten._softmax_backward_data(d_scores, weights, -1, weights.dtype)
                 else:
                     d_scores.mul_(dropped).addcmul_(weights, d_scores.sum(-1, keepdim=True), value=-1)
+                if d_sinks is not None:  # a softmax's gradients add up to 0
+                    d_sinks -= d_scores.view(len(d_sinks), -1).sum(1, dtype=sum_dtype)
                 if options.softcap:
                     d_scores /= torch.bmm(rows, keys.mT).div_(options.softcap).cosh_().square_()
                 _write(d_queries, tile, torch.bmm(d_scores, keys))
@@ -151,10 +164,10 @@ class _Attention(torch.autograd.Function):
             total.transpose(0, 1).to(grad.dtype, memory_format=torch.contiguous_format)
             for total in (d_key.mul_(options.scale), d_value)
         )
-        return d_query, d_key, d_value, None, None
+        return None, None, d_query, d_key, d_value, d_sinks
 
 
 def by_matmul(
     query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: AttentionOptions
 ) -> Tensor:
-    return _Attention.apply(query, key, value, packing, options)
+    return _Attention.apply(packing, options, query, key, value, options.sinks)

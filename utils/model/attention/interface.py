@@ -1,5 +1,6 @@
 """Chooses a kernel, checks it before its first use, and offers the result to transformers."""
 
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -44,8 +45,10 @@ def choose_kernel(
 ) -> varlen.Kernel | None:
     """None stands for plain matmuls."""
     is_half, gathered = query.dtype.itemsize == 2, packing.needs_gathering
-    if options.softcap or (query.is_cpu and (is_half or options.dropout or gathered)):
+    if options.softcap or options.sinks is not None:
         return None
+    if packing.kernel:
+        return packing.kernel
     if query.is_cuda:
         is_plain = not options.dropout and options.window is None
         # Ours is tuned for Hopper, and has been measured on nothing else.
@@ -62,14 +65,16 @@ def choose_kernel(
         for kernel, suits in candidates.items():
             if suits and kernel_is_right(kernel, heads, form, query.dtype, query.device):
                 return kernel
-    return varlen.one_by_one
+    # Torch's own attention would need a whole mask for these. On a CPU it is also slow in 16 bits.
+    needs_mask = gathered or options.window is not None
+    return None if needs_mask or (query.is_cpu and (is_half or options.dropout)) else varlen.one_by_one
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: AttentionOptions) -> Tensor:
     """On [tokens, heads, head size]. The rows that the packing has no queries for come out as zeros."""
     packing.windows_seen.append(options.window)
     if options.window and options.window >= packing.longest:
-        options = AttentionOptions(options.scale, options.dropout, None, options.softcap)
+        options = replace(options, window=None)
     if (rows := packing.query_rows) is not None:
         query = query.index_select(0, rows)
     with torch.autocast(query.device.type, enabled=False):
@@ -97,13 +102,14 @@ def packed_attention(
     tensors = {
         name for name, given in keywords.items() if isinstance(given, Tensor) and "position_ids" not in name
     }
-    if unknown := sorted(tensors - {"cache_position"}) + ["a mask"] * (attention_mask is not None):
+    if unknown := sorted(tensors - {"cache_position", "s_aux"}) + ["a mask"] * (attention_mask is not None):
         raise NotImplementedError(f"its attention also takes {', '.join(unknown)}")
     options = AttentionOptions(
         keywords.get("scaling") or query.shape[-1] ** -0.5,
         keywords.get("dropout", 0.0),
         keywords.get("sliding_window") or None,
         keywords.get("softcap"),
+        keywords.get("s_aux"),
     )
     # Rotary tables may have promoted the queries and keys to fp32.
     query, key, value = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))

@@ -20,6 +20,7 @@ class AttentionOptions:
     dropout: float = 0.0
     window: int | None = None
     softcap: float | None = None
+    sinks: Tensor | None = None  # for each head, the score of a key that has no value
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Packing:
         self.query_rows = None if queries is None else to_device(torch.from_numpy(queries), device)
         self.longest = int(positions.max()) + 1
         self.fused_blocks = False  # whether blocks may take our code in place of their own
+        self.kernel: Any = None  # in place of a device's own, where only memory is measured
         self._scored: Packing | None = None
         self.windows_seen: list[int | None] = []  # one per call, for the start-up check
         self.cache: dict[Any, Any] = {}  # what a kernel or a block derives from it, for the next block
@@ -69,7 +71,7 @@ class Packing:
         multiple, count = PACK_MULTIPLE[self.device.type] if len(needed) > 32 else 1, int(needed.sum())
         needed[np.flatnonzero(~needed)[: -count % multiple if count else multiple]] = True
         self._scored = Packing(self.positions, self.device, np.flatnonzero(needed))
-        self._scored.windows_seen = self.windows_seen
+        self._scored.windows_seen, self._scored.kernel = self.windows_seen, self.kernel
 
     @property
     def for_last_block(self) -> "Packing":

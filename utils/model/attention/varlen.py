@@ -18,20 +18,9 @@ def _repeat_heads(tensor: Tensor, heads: int) -> Tensor:
 
 
 def _one_sequence(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-    earlier, mask = len(key) - len(query), None
-    if earlier or (options.window and options.window < len(key)):
-        mask = torch.ones(len(query), len(key), dtype=torch.bool, device=query.device).tril_(earlier)
-        mask = mask.triu_(earlier - options.window + 1) if options.window else mask
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
     output = F.scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        mask,
-        options.dropout,
-        is_causal=mask is None,
-        scale=options.scale,
-        enable_gqa=query.is_cpu,
+        query, key, value, None, options.dropout, is_causal=True, scale=options.scale, enable_gqa=query.is_cpu
     )
     return output[0].transpose(0, 1)
 
@@ -39,6 +28,7 @@ def _one_sequence(query: Tensor, key: Tensor, value: Tensor, options: AttentionO
 def one_by_one(
     query: Tensor, key: Tensor, value: Tensor, batch: Sequences, options: AttentionOptions
 ) -> Tensor:
+    """For as many queries as keys, and no window."""
     if query.is_cuda:  # there, grouped heads would rule out the memory-efficient kernel
         key, value = (_repeat_heads(tensor, query.shape[1]) for tensor in (key, value))
     keys, values = key.split(batch.key_lengths), value.split(batch.key_lengths)

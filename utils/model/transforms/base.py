@@ -16,6 +16,8 @@ class Placement:
     device: torch.device
     partition: Callable[[nn.Parameter], None] | None = None  # under ZeRO-3
     prepack: bool = False
+    host_embeddings: bool = False
+    trainable_dtype: torch.dtype = torch.float32  # `dtype`, where ZeRO holds the fp32 master weights
 
 
 @dataclass(frozen=True)

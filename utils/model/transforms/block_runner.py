@@ -1,6 +1,7 @@
-"""Runs each decoder block with gradient checkpointing or torch.compile, as the plan says at that moment."""
+"""Runs each decoder block as the plan says at that moment: what it keeps and where, and whether compiled."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import MethodType
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from utils.model.blocks import find_blocks
+from utils.model.host_inputs import HostInputs
+from utils.model.recompute import recomputing
 from utils.model.transforms.base import Transform
 
 
@@ -21,8 +24,11 @@ class BlockRunner(Transform):
 
     def __init__(self) -> None:
         self.checkpointed = 0  # how many blocks, from the first, keep only their inputs
+        self.host_inputs = 0  # how many of those keep them in host memory
+        self.recomputes = False  # norms and activations
         self.compiled = False
         self.count = 0
+        self._on_host = HostInputs()
 
     def apply(self, model: Any) -> None:
         blocks = find_blocks(model)[1]
@@ -42,13 +48,20 @@ class BlockRunner(Transform):
             nonlocal compiled
             if not torch.is_grad_enabled():
                 return plain(*arguments, **keywords)
+            if "hidden_states" in keywords:  # a checkpoint saves only its positional arguments
+                arguments = keywords.pop("hidden_states"), *arguments
             forward = plain
+            if self.recomputes:
+                forward = recomputing()(plain)
             # The blocks share one compilation. A first block whose input is frozen would need its own,
             # and so would a last block that computes the scored rows only.
-            if self.compiled and arguments and arguments[0].requires_grad and not selects_rows(keywords):
+            elif self.compiled and arguments and arguments[0].requires_grad and not selects_rows(keywords):
                 forward = compiled = compiled or _compile(own)
-            if index < self.checkpointed:
+            if index >= self.checkpointed:
+                return forward(*arguments, **keywords)
+            with (
+                self._on_host.holding(arguments[0], not index) if index < self.host_inputs else nullcontext()
+            ):
                 return checkpoint(forward, *arguments, use_reentrant=False, **keywords)
-            return forward(*arguments, **keywords)
 
         return run

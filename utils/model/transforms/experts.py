@@ -12,6 +12,7 @@ from lora import compute_dtype, operand
 from utils.model.experts.grouped import Projection, Routing, has_grouped_kernel, suits_grouped_kernel
 from utils.model.experts.stack import ExpertStack
 from utils.model.gated_mlp import ACTIVATIONS, gated
+from utils.model.tiles import Tiles
 from utils.model.transforms.base import Transform
 
 _LLAMA4_MOE = "Llama4TextMoe"
@@ -48,7 +49,8 @@ def _activation(module: Any) -> Any:
 class _Experts:
     """The forward pass of one layer's experts."""
 
-    def __init__(self, module: Any, fan_in_fan_out: bool, weighs_inputs: bool = False) -> None:
+    def __init__(self, module: Any, tiles: Tiles, fan_in_fan_out: bool, weighs_inputs: bool = False) -> None:
+        self._tiles = tiles
         self._module, self._weighs_inputs, self.batch_invariant = module, weighs_inputs, False
         up = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
         self.up, self.down = (ExpertStack(module, name, fan_in_fan_out) for name in (up, "down_proj"))
@@ -68,7 +70,8 @@ class _Experts:
         if not len(x):
             return hidden_states
         with torch.autocast(x.device.type, enabled=False):
-            return self._compute(x, chosen.long(), weights.to(x.dtype)).to(hidden_states.dtype)
+            inputs = x, chosen.long(), weights.to(x.dtype)
+            return self._tiles.run(self._compute, inputs, self._module).to(hidden_states.dtype)
 
     def _compute(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         routing, up, down = self._route(x, chosen), self.up, self.down
@@ -107,7 +110,8 @@ def _llama4_forward(layer: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
 class GroupedExperts(Transform):
     """Owns no parameter. Later transforms give its stacks their adapters and their storage."""
 
-    def __init__(self) -> None:
+    def __init__(self, tiles: Tiles) -> None:
+        self._tiles = tiles
         self.stacks: dict[str, ExpertStack] = {}  # by the names of their weights
         self._layers: list[_Experts] = []
 
@@ -116,9 +120,9 @@ class GroupedExperts(Transform):
         for name, module in modules.items():
             parent = modules[name.rpartition(".")[0]]
             if _follows_interface(module):
-                layer = _Experts(module, module.is_transposed)
+                layer = _Experts(module, self._tiles, module.is_transposed)
             elif type(parent).__name__ == _LLAMA4_MOE and module is parent.experts:
-                layer = _Experts(module, fan_in_fan_out=True, weighs_inputs=True)
+                layer = _Experts(module, self._tiles, fan_in_fan_out=True, weighs_inputs=True)
                 parent.forward = partial(_llama4_forward, parent)
             else:
                 continue

@@ -6,6 +6,7 @@ names stay the model's own.
 
 import copy
 from dataclasses import dataclass
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.nn import functional as F
 
 from lora import LinearLayer_LoRA, WeightStorage, base_linear, compute_dtype, is_conv1d, is_linear
 from utils.cpu.norms import CpuLayerNorm, CpuRmsNorm
+from utils.model.recompute import recomputable
 from utils.model.transforms.base import Transform
 
 _TANH_GELUS = ("NewGELUActivation", "FastGELUActivation", "BloomGelu")
@@ -57,8 +59,8 @@ def _layer_norm(self: Any, x: Tensor) -> Tensor:
     weight, bias = (None if p is None else p.to(parameter_dtype) for p in (self.weight, self.bias))
     with torch.autocast(x.device.type, enabled=False):
         if half_on_cpu:
-            return CpuLayerNorm.apply(x.to(dtype), weight, bias, self.eps)
-        return F.layer_norm(x.to(dtype), self.normalized_shape, weight, bias, self.eps)
+            return recomputable(CpuLayerNorm.apply, x.to(dtype), weight, bias, self.eps)
+        return recomputable(F.layer_norm, x.to(dtype), self.normalized_shape, weight, bias, self.eps)
 
 
 @dataclass(frozen=True)
@@ -74,9 +76,9 @@ class RmsNorm:
         weight = self.module.weight.float() + self.offset if self.offset else self.module.weight
         x = x if x.dtype == dtype else x.to(dtype)
         if _eager_on_cpu(x):
-            return CpuRmsNorm.apply(x, weight.float(), self.eps)
+            return recomputable(CpuRmsNorm.apply, x, weight.float(), self.eps)
         with torch.autocast(x.device.type, enabled=False):
-            return F.rms_norm(x, weight.shape, weight.to(dtype), self.eps)
+            return recomputable(F.rms_norm, x, weight.shape, weight.to(dtype), self.eps)
 
 
 @torch.no_grad()
@@ -85,13 +87,9 @@ def _as_rms_norm(module: Any) -> RmsNorm | None:
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if not type(module).__name__.endswith("RMSNorm") or eps is None:
         return None
-    if (
-        list(dict(module.named_parameters())) != ["weight"]
-        or module.weight.dim() != 1
-        or module.weight.is_meta
-    ):
+    if list(dict(module.named_parameters())) != ["weight"] or module.weight.dim() != 1:
         return None
-    twin = copy.deepcopy(module).to("cpu", torch.float32)
+    twin = copy.deepcopy(module).to_empty(device="cpu").float()
     twin.weight.copy_(torch.linspace(0.5, 2, len(twin.weight)))
     x = torch.arange(2.0 * len(twin.weight)).sin().view(1, 2, -1)
     for offset in (0.0, 1.0):
@@ -101,7 +99,7 @@ def _as_rms_norm(module: Any) -> RmsNorm | None:
 
 
 def _tanh_gelu(self: Any, x: Tensor) -> Tensor:
-    return F.gelu(x, approximate="tanh")
+    return recomputable(partial(F.gelu, approximate="tanh"), x)
 
 
 def _cast_output(module: nn.Module, inputs: Any, output: Any) -> Any:

@@ -10,7 +10,9 @@ from lora import compute_dtype
 from utils.model.attention.interface import attend
 from utils.model.attention.layout import AttentionOptions, Packing
 from utils.model.gated_mlp import ACTIVATIONS, gated
+from utils.model.recompute import is_recomputing
 from utils.model.rope import rope, rotation_tables
+from utils.model.tiles import Tiles
 from utils.model.transforms.base import Transform
 from utils.model.transforms.lora_groups import GroupLoraLayers, LoraGroup
 
@@ -40,6 +42,8 @@ class _Block:
     window: int | None
     softcap: float | None
     gate_and_up: LoraGroup | None
+    after_attention: tuple[Any, ...]  # a norm, the MLP, and its output's norm if it has one
+    tiles: Tiles
     has_head_norms: bool  # Qwen3 and Gemma 3
     has_output_norms: bool  # Gemma 2 and 3
 
@@ -50,16 +54,8 @@ class _Block:
         x = hidden_states.squeeze(0)
         cos, sin = keywords["position_embeddings"]
         tables = _tables(packing, cos, sin, compute_dtype(x))
-        attended = self._attention(block.input_layernorm.forward(x), tables, packing)
-        if self.has_output_norms:
-            x = x + block.post_attention_layernorm.forward(attended)
-            x = x + block.post_feedforward_layernorm.forward(
-                self._mlp(block.pre_feedforward_layernorm.forward(x))
-            )
-        else:
-            x = x + attended
-            x = x + self._mlp(block.post_attention_layernorm.forward(x))
-        return x.unsqueeze(0)
+        x = x + self._attention(block.input_layernorm.forward(x), tables, packing)
+        return self.tiles.run(self._mlp, [x], *self.after_attention).unsqueeze(0)
 
     def _attention(self, x: Tensor, tables: tuple[Tensor, Tensor], packing: Packing) -> Tensor:
         attention = self.block.self_attn
@@ -67,23 +63,36 @@ class _Block:
         query, key, value = (
             p.forward(x).view(shape) for p in (attention.q_proj, attention.k_proj, attention.v_proj)
         )
+        if is_recomputing():  # a view would keep the queries and keys too, as they were before RoPE
+            value = value.contiguous()
         if self.has_head_norms:
             query, key = attention.q_norm.forward(query), attention.k_norm.forward(key)
         dropout = attention.attention_dropout if attention.training else 0.0
         options = AttentionOptions(attention.scaling, dropout, self.window, self.softcap)
-        return attention.o_proj.forward(attend(*rope(query, key, tables), value, packing, options).flatten(1))
+        output = attention.o_proj.forward(
+            attend(*rope(query, key, tables), value, packing, options).flatten(1)
+        )
+        return self.block.post_attention_layernorm.forward(output) if self.has_output_norms else output
 
-    def _mlp(self, x: Tensor) -> Tensor:
+    def _mlp(self, residual: Tensor) -> Tensor:
         mlp, group = self.block.mlp, self.gate_and_up
+        x = self.after_attention[0].forward(residual)
         parts = group.parts(x) if group else (mlp.gate_proj.forward(x), mlp.up_proj.forward(x))
-        return mlp.down_proj.forward(gated(self.activation, parts))
+        x = mlp.down_proj.forward(gated(self.activation, parts))
+        return residual + (self.after_attention[2].forward(x) if self.has_output_norms else x)
+
+
+def _after_attention(block: Any) -> tuple[Any, ...]:
+    if hasattr(block, "pre_feedforward_layernorm"):
+        return block.pre_feedforward_layernorm, block.mlp, block.post_feedforward_layernorm
+    return block.post_attention_layernorm, block.mlp
 
 
 class FusedLlamaBlocks(Transform):
     """Unpacked input still takes the block's own code, with which the start-up comparison checks ours."""
 
-    def __init__(self, lora_groups: GroupLoraLayers) -> None:
-        self._lora_groups, self.count = lora_groups, 0
+    def __init__(self, lora_groups: GroupLoraLayers, tiles: Tiles) -> None:
+        self._lora_groups, self._tiles, self.count = lora_groups, tiles, 0
 
     def apply(self, model: Any) -> None:
         groups = {tuple(group.layers): group for group in self._lora_groups.groups}
@@ -99,6 +108,8 @@ class FusedLlamaBlocks(Transform):
                     getattr(holder, "sliding_window", None),
                     attention.attn_logit_softcapping if kind == "Gemma2DecoderLayer" else None,
                     groups.get((block.mlp.gate_proj, block.mlp.up_proj)),
+                    _after_attention(block),
+                    self._tiles,
                     has_head_norms=hasattr(attention, "q_norm"),
                     has_output_norms=hasattr(block, "pre_feedforward_layernorm"),
                 )

@@ -1,8 +1,7 @@
 """OPT's decoder block on a packed row, with few passes over memory."""
 
 from collections.abc import Callable
-from functools import cache
-from types import MethodType
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch.nn import functional as F
 from utils.machine.kernel_check import agrees, triton_serves
 from utils.model.attention.interface import attend
 from utils.model.attention.layout import AttentionOptions, Packing
+from utils.model.tiles import Tiles
 from utils.model.transforms.base import Transform
 
 _WIDEST = 8192  # a row must fit one program's registers
@@ -52,7 +52,7 @@ def _sublayer(block: Any, norm: nn.LayerNorm, inner: Callable[[Tensor], Tensor],
     return norm(x + F.dropout(inner(x), rate))
 
 
-def _forward(block: Any, hidden_states: Tensor, **keywords: Any) -> Tensor:
+def _forward(block: Any, tiles: Tiles, hidden_states: Tensor, **keywords: Any) -> Tensor:
     packing: Packing | None = keywords.get("packing")
     if packing is None or not packing.fused_blocks:
         return type(block).forward(block, hidden_states, **keywords)
@@ -69,17 +69,18 @@ def _forward(block: Any, hidden_states: Tensor, **keywords: Any) -> Tensor:
         return block.fc2.forward(block.activation_fn(block.fc1.forward(x)))
 
     x = _sublayer(block, block.self_attn_layer_norm, self_attention, hidden_states.squeeze(0))
-    return _sublayer(block, block.final_layer_norm, feed_forward, x).unsqueeze(0)
+    mlp = partial(_sublayer, block, block.final_layer_norm, feed_forward)
+    return tiles.run(mlp, [x], block.final_layer_norm, block.fc1, block.fc2).unsqueeze(0)
 
 
 class FusedOptBlocks(Transform):
     """Unpacked input still takes the block's own code, with which the start-up comparison checks ours."""
 
-    def __init__(self) -> None:
-        self.count = 0
+    def __init__(self, tiles: Tiles) -> None:
+        self._tiles, self.count = tiles, 0
 
     def apply(self, model: Any) -> None:
         for block in model.modules():
             if type(block).__name__ == "OPTDecoderLayer":
-                block.forward = MethodType(_forward, block)
+                block.forward = partial(_forward, block, self._tiles)
                 self.count += 1

@@ -86,9 +86,13 @@ def _with_new_rows(grown: Tensor, base: Tensor) -> Tensor:
     return torch.cat([base, grown.detach()[len(base) :].to(base)])
 
 
-class _EmbeddingWithRows(nn.Embedding):
-    """Goes between a model's own class and nn.Embedding, so that its scaling applies to these rows too."""
+def put_before_embedding(table: Any, lookup: type[nn.Embedding]) -> None:
+    """Between a model's own class and nn.Embedding, so that its scaling applies to what `lookup` gives."""
+    own = type(table)
+    table.__class__ = lookup if own is nn.Embedding else type(own.__name__, (own, lookup), {})
 
+
+class _EmbeddingWithRows(nn.Embedding):
     token_ids: Tensor
     token_row: nn.Parameter
 
@@ -139,10 +143,8 @@ class TokenRows(Transform):
             if table is head:
                 self.of_head = rows
                 head.register_forward_hook(_logits_with_rows)
-            elif type(table) is nn.Embedding:
-                table.__class__ = _EmbeddingWithRows
             else:
-                table.__class__ = type(type(table).__name__, (type(table), _EmbeddingWithRows), {})
+                put_before_embedding(table, _EmbeddingWithRows)
 
     @property
     def parameters(self) -> list[nn.Parameter]:
