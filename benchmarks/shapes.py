@@ -1,8 +1,9 @@
 """The sizes of the generated models and examples."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import NormalDist
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Shape:
     inner: int = 0  # in a mixture of experts, of each one
     experts: int = 0
     active_experts: int = 0
+    others: dict[str, Any] = field(default_factory=dict)  # in its configuration
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Lengths:
         return min(self.limit, round(self.median * math.exp(self.spread * NormalDist().inv_cdf(share))))
 
 
+_LINEAR_ATTENTION = {"linear_num_key_heads": 4, "linear_num_value_heads": 4}
 SHAPES = {
     "tiny": Shape(2, 64, 4, vocabulary=1024),
     "125m": Shape(12, 768, 12),
@@ -48,12 +51,18 @@ SHAPES = {
     # So little arithmetic that a step shows the host's time.
     "narrow-opt": Shape(24, 32, 2, vocabulary=256),
     "narrow-llama": Shape(24, 32, 2, 256, "llama", key_heads=1, head_size=16, inner=64),
+    # One for each kind of block, of a size at which activations are much of a CPU run's memory.
+    "dense": Shape(8, 256, 4, 8192, "llama", 2, 64, inner=2048),
+    "windowed": Shape(8, 256, 4, 8192, "mistral", 2, 64, inner=1024, others={"sliding_window": 512}),
+    "hybrid": Shape(4, 256, 4, 8192, "qwen3_5_text", 2, 64, inner=1024, others=_LINEAR_ATTENTION),
+    "experts": Shape(4, 256, 4, 8192, "qwen3_moe", 2, 64, inner=512, experts=16, active_experts=4),
 }
 
 LENGTHS = {
     "chat": Lengths(180, 0.55),  # a mean of 205, as estimated for rm-static
     "short": Lengths(20, 0.2),
     "long": Lengths(1950, 0.05, limit=2048),
+    "very_long": Lengths(6000, 0.05, limit=8192),
     "fixed": Lengths(512, 0),  # nothing to gain by packing
     "replies": Lengths(180, 0.55, scored=0.5),  # nothing is shared
     "system_prompt": Lengths(

@@ -56,6 +56,7 @@ def config_of(shape: Shape) -> transformers.PreTrainedConfig:
             "num_key_value_heads": shape.key_heads,
             "head_dim": shape.head_size,
             "intermediate_size": shape.inner,
+            "max_position_embeddings": 2**15,
         }
     if shape.experts:
         sizes |= {
@@ -70,7 +71,7 @@ def config_of(shape: Shape) -> transformers.PreTrainedConfig:
         hidden_size=shape.width,
         num_attention_heads=shape.heads,
         tie_word_embeddings=True,
-        **sizes,
+        **sizes | shape.others,
     )
 
 

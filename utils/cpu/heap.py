@@ -6,14 +6,19 @@ import math
 import mmap
 import os
 import platform
+import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = 1, -1, -3, -4
+_OVERSHOOT = 1.3  # by which the heap may outgrow the plan between two checks
+_SECONDS_BETWEEN_CHECKS = 0.02
 _FILE_MAPS = Path("/proc/self/map_files")
 _last_file_map: list[str] = []
 _spare_maps: dict[int, list[mmap.mmap]] | None = None  # by size, while freed memory is kept
@@ -50,6 +55,24 @@ def return_freed_host_memory() -> None:
         libc.mallopt(_M_MMAP_MAX, 2**16)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
+
+
+def keep_within(planned_bytes: int, limit_bytes: int) -> Callable[..., None] | None:
+    """Keeps freed memory if there is room. Returns what to call now and then, since such a heap fragments."""
+    if _OVERSHOOT * planned_bytes > limit_bytes:
+        return_freed_host_memory()
+        return None
+    keep_freed_host_memory()
+    process, checked = psutil.Process(), time.monotonic()
+
+    def trim_if_over(*_: Any) -> None:
+        nonlocal checked
+        if time.monotonic() - checked > _SECONDS_BETWEEN_CHECKS:
+            if process.memory_info().rss > planned_bytes:
+                trim_heap()
+            checked = time.monotonic()
+
+    return trim_if_over
 
 
 def recycled_empty(shape: Sequence[int], dtype: Any, device: Any) -> Any:

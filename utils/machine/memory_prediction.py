@@ -22,7 +22,7 @@ from utils.machine.report import GIB
 
 # What an allocator holds beyond what is in use, as a share of the memory that comes and goes.
 _FRAGMENTATION = 1.05
-_ONEDNN_FRAGMENTATION = 1.2  # a CPU's 16-bit matmuls take scratch buffers of many sizes
+_ONEDNN_FRAGMENTATION = 1.15  # a CPU's 16-bit matmuls take scratch buffers of many sizes
 _LOADED_LATER_BYTES = GIB // 5  # DeepSpeed's modules, and the kernels that training pages in
 
 

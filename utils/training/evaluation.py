@@ -88,7 +88,6 @@ def score_examples(trainer: Trainer, examples: Examples, most_per_batch: int | N
             ]:
                 trainer.stopping.before_micro_batch()
                 _add_scores(trainer, examples, group, totals)
-                trainer.tend_heap()
             trainer.stopping.after_micro_batches()
             break
         except torch.OutOfMemoryError:

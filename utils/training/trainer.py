@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,6 @@ from utils.data.batching.prefixes import Prefixes, step_prefixes
 from utils.data.batching.steps import split_by_length
 from utils.data.examples import Examples
 from utils.errors import UserError
-from utils.machine.memory import resident_bytes
 from utils.machine.memory_plan import BUCKET_ELEMENTS, MemoryPlan, chunk_tokens, largest_batch
 from utils.machine.memory_search import tighter
 from utils.model.objective import Objective
@@ -64,13 +63,13 @@ class Trainer:
         self.parameters = [parameter for parameter in self.objective.parameters() if parameter.requires_grad]
         self.loss_scale = LossScale(enabled=self.objective.dtype == torch.float16)
         self.follow(planning.plan)
-        # Keeping freed memory is faster, but a heap that does so can outgrow the plan by half.
-        if comm.device.type == "cpu" and 1.5 * planning.predicted_bytes < planning.limit_bytes:
-            heap.keep_freed_host_memory()
 
     def follow(self, plan: MemoryPlan) -> None:
         self.plan = plan
         self.objective.follow(plan, self.comm.device.type)
+        if self.comm.device.type == "cpu":
+            planning = replace(self.planning, plan=plan)
+            self.objective.blocks.between = heap.keep_within(planning.predicted_bytes, planning.limit_bytes)
         if self.objective.head is not None:
             self.objective.head.tokens_per_chunk = chunk_tokens(self.planning.size, self.planning.work, plan)
 
@@ -110,19 +109,8 @@ class Trainer:
         self.engine.set_gradient_accumulation_boundary(is_last)
         loss = self.engine(batch)
         self.engine.backward(loss * weight, scale_wrt_gas=False)
-        self.tend_heap()
         router_loss = self.objective.last_router_loss if self.objective.router_loss else None
         return loss.detach()[None] if router_loss is None else torch.stack([loss.detach(), router_loss])
-
-    def tend_heap(self) -> None:
-        """A heap that keeps its freed memory fragments, so hand the holes back once it outgrows the plan."""
-        if (
-            self.comm.device.type == "cpu"
-            and (held := resident_bytes()) > 1.1 * self.planning.predicted_bytes
-        ):
-            if held > 0.8 * self.planning.limit_bytes:
-                heap.return_freed_host_memory()
-            heap.trim_heap()
 
     def accumulate(self, step: StagedStep) -> Tensor:
         """Returns this rank's summed loss, and then its router's loss if there is one."""

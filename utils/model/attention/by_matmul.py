@@ -23,7 +23,6 @@ from utils.model.recompute import RandomState, is_recomputing
 _TILE_QUERIES = {"cpu": 128, "cuda": 512}
 _KEY_MULTIPLE = 32  # few distinct shapes, since each one costs a generated kernel
 _MOST_KEYS_KEPT = 1280  # beyond it, a tile's weights are computed again for the backward pass
-_MOST_MASKS_KEPT = 2**25  # in elements; only a window in a long example needs more
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,9 @@ class _Tile:
 
 def _make_tiles(packing: Packing, window: int | None, dtype: torch.dtype) -> Iterator[_Tile]:
     positions, ends, device = packing.positions, packing.subtree_ends, packing.device
-    for start in range(0, len(packing.queries), size := _TILE_QUERIES[device.type]):
+    masks: dict[Any, Tensor] = {}  # in a long example, nearly all are the same
+    # Backwards, so that each tile's temporaries fit where those of the one before were.
+    for start in reversed(range(0, len(packing.queries), size := _TILE_QUERIES[device.type])):
         rows = packing.queries[start : start + size]
         earlier = np.arange(rows[-1] + 1)
         seen = np.zeros(len(positions), dtype=bool)
@@ -69,20 +70,21 @@ def _make_tiles(packing: Packing, window: int | None, dtype: torch.dtype) -> Ite
         visible = (keys[first:] <= rows[:, None]) & (rows[:, None] < ends[keys[first:]])
         if window:
             visible &= positions[rows, None] - positions[keys[first:]] < window
-        mask = to_device(torch.from_numpy(np.where(visible, np.float32(0), -np.inf)).to(dtype), device)
+        if (key := (visible.shape, np.packbits(visible).tobytes())) not in masks:
+            masks[key] = to_device(
+                torch.from_numpy(np.where(visible, np.float32(0), -np.inf)).to(dtype), device
+            )
         is_range = keys[-1] - keys[0] + 1 == len(keys)
         where = (
             slice(int(keys[0]), int(keys[-1]) + 1) if is_range else to_device(torch.from_numpy(keys), device)
         )
-        yield _Tile(slice(start, start + len(rows)), where, first, mask)
+        yield _Tile(slice(start, start + len(rows)), where, first, masks[key])
 
 
-def _tiles(packing: Packing, window: int | None, dtype: torch.dtype) -> Iterator[_Tile]:
-    if window and len(packing.queries) * window > _MOST_MASKS_KEPT:
-        return _make_tiles(packing, window, dtype)
+def _tiles(packing: Packing, window: int | None, dtype: torch.dtype) -> list[_Tile]:
     if (key := ("tiles", window, dtype)) not in packing.cache:
         packing.cache[key] = list(_make_tiles(packing, window, dtype))
-    return iter(packing.cache[key])
+    return packing.cache[key]
 
 
 def _by_key_head(tensor: Tensor, key_heads: int) -> Tensor:

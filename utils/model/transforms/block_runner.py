@@ -27,6 +27,7 @@ class BlockRunner(Transform):
         self.host_inputs = 0  # how many of those keep them in host memory
         self.recomputes = False  # norms and activations
         self.compiled = False
+        self.between: Callable[..., None] | None = None  # called between blocks, in both passes
         self.count = 0
         self._on_host = HostInputs()
 
@@ -46,16 +47,20 @@ class BlockRunner(Transform):
 
         def run(*arguments: Any, **keywords: Any) -> Any:
             nonlocal compiled
-            if not torch.is_grad_enabled():
-                return plain(*arguments, **keywords)
             if "hidden_states" in keywords:  # a checkpoint saves only its positional arguments
                 arguments = keywords.pop("hidden_states"), *arguments
+            if self.between:
+                self.between()
+                if arguments[0].requires_grad:
+                    arguments[0].register_hook(self.between)
+            if not torch.is_grad_enabled():
+                return plain(*arguments, **keywords)
             forward = plain
             if self.recomputes:
                 forward = recomputing()(plain)
             # The blocks share one compilation. A first block whose input is frozen would need its own,
             # and so would a last block that computes the scored rows only.
-            elif self.compiled and arguments and arguments[0].requires_grad and not selects_rows(keywords):
+            elif self.compiled and arguments[0].requires_grad and not selects_rows(keywords):
                 forward = compiled = compiled or _compile(own)
             if index >= self.checkpointed:
                 return forward(*arguments, **keywords)
