@@ -35,6 +35,7 @@ from utils.training.distributed import Communicator, init_distributed
 from utils.training.engine import placement_for, running_engine
 from utils.training.engine_config import make_config
 from utils.training.evaluation import Scores, score_examples, summarize
+from utils.training.int8_checks import settle_int8
 from utils.training.planning import Planning, plan_memory
 from utils.training.reporting import as_json, log_evaluation
 from utils.training.startup_checks import take_fastest_path
@@ -117,6 +118,7 @@ def _score(job: Job, dtype: str, comm: Communicator) -> tuple[Scores, float]:
     with running_engine(objective, None, config) as engine:
         trainer = Trainer(engine, comm, planning, 0.0, Stopping(comm))
         take_fastest_path(trainer, examples, longest)
+        settle_int8(trainer, examples)
         started = time.perf_counter()
         try:
             scores = score_examples(trainer, examples, settings.per_device_eval_batch_size)

@@ -64,7 +64,8 @@ def _restore(
     dtype = stored.get("dtype") or (settings.dtype if settings.dtype in DTYPES else "fp32")
     state = TrainState(stored["step"], Choices.from_checkpoint(stored), dtype, overflows_fp16=False)
     state.restore(stored["history"])
-    transformed = TransformedModel(loaded, settings, state.choices, new_token_ids(tokenizer, settings))
+    unquantized = replace(settings, load_in_8bit=False)  # the merged model has the original weights
+    transformed = TransformedModel(loaded, unquantized, state.choices, new_token_ids(tokenizer, settings))
     transformed.place(Placement(DTYPES[dtype], _CPU))
     step = report_best(state, keeps_best=True) if settings.keeps_best else state.step
     copy_weights(checkpoint, transformed.model, WEIGHT if step == state.step else BEST)

@@ -201,7 +201,7 @@ def _train(run: Run, setup: Setup) -> tuple[TransformedModel, dict[str, Any]]:
     with running_engine(objective, optimizer, setup.engine_config) as engine, fast_cpu_dropout(comm.device):
         restore_weights(checkpoints, engine, transformed.model, rounded)
         trainer = Trainer(engine, comm, planning, settings.max_grad_norm, run.stopping)
-        run_startup_checks(trainer, data, run.steps * planning.work.step_tokens, settings.compile)
+        run_startup_checks(trainer, data, state, settings.compile)
         restore_optimizer(checkpoints, trainer, optimizer)
         if best:
             restore_best(checkpoints, state, best)
@@ -229,6 +229,7 @@ def _train(run: Run, setup: Setup) -> tuple[TransformedModel, dict[str, Any]]:
         "compiled": objective.blocks.compiled,
         "resumed_after_step": resumed and resumed.step,
         "checkpoint_seconds": checkpoints.seconds,
+        "unquantized_layers": state.unquantized_layers,
         "memory_plan": trainer.plan.to_json(),
     }
     objective.set_packed(False)

@@ -15,6 +15,7 @@ SHARD_BYTES = 2**30  # of the saved model, held while it is written
 FULL_SPEED_TOKENS = {"cuda": 32768, "cpu": 2048}
 EFFICIENT_TOKENS = {"cuda": 2048, "cpu": 512}
 TILE_TOKENS = {"cuda": 2048, "cpu": 512}
+INT8_ROWS = {"cuda": 8192, "cpu": 1024}  # in one matmul
 _MUCH_SHARED = 0.25
 _LOGITS_PER_CHUNK = {"cuda": 2**28, "cpu": 2**26}
 _LOGITS_PER_TILE = 2**25
@@ -38,6 +39,7 @@ class ModelSize:
     hidden: int
     frozen_embeddings: int = 0  # of `frozen`, a table that could stay on the host
     frozen_in_4bit: int = 0  # of `frozen`
+    frozen_in_8bit: int = 0  # of `frozen`
     frozen_in_blocks: int = 0  # of `frozen`, the other matrices that the blocks multiply by
     # Of a mixture of experts:
     fused_in_loading: int = 0  # which transformers does in host memory, where the rest are maps of files

@@ -6,6 +6,7 @@ import numpy as np
 
 from utils.machine.memory_plan import (
     BUCKET_ELEMENTS,
+    INT8_ROWS,
     SHARD_BYTES,
     ZERO3_LIVE_ELEMENTS,
     ZERO3_STEP_ELEMENTS,
@@ -36,9 +37,10 @@ class Peak:
 
 def frozen_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
     """On the device, before ZeRO-3 divides them."""
-    whole = size.frozen - size.frozen_in_4bit + size.frozen_in_blocks * plan.prepacked
+    whole = size.frozen - size.frozen_in_4bit - size.frozen_in_8bit + size.frozen_in_blocks * plan.prepacked
     whole -= size.frozen_embeddings * plan.host_embeddings
-    return whole * work.value_bytes + size.frozen_in_4bit * 9 // 16  # with an fp32 scale for every 64
+    # A 4-bit weight has an fp32 scale for every 64 elements.
+    return whole * work.value_bytes + size.frozen_in_4bit * 9 // 16 + size.frozen_in_8bit
 
 
 def _state_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> Peak:
@@ -103,6 +105,10 @@ def working_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> Peak:
         peak = max(peak, _activation_bytes(work.evaluation_meter, plan, size.blocks, 0, in_loss).device)
     if size.frozen_in_4bit:  # one matrix at a time is dequantized
         peak += value * max(size.largest_matrix, size.dequantized_experts * on_gpu)
+    if size.frozen_in_8bit:  # an input's codes, some rows' sums in int32 and in the dtype, and a transpose
+        tokens = largest_batch(work, plan)
+        peak += (tokens + 8 * min(tokens, INT8_ROWS[work.device])) * (size.largest_matrix // size.hidden)
+        peak += size.largest_matrix * on_gpu
     slack = _FRAGMENTATION if on_gpu or value == 4 else _ONEDNN_FRAGMENTATION
     return Peak(int(peak * slack), activations.host)
 

@@ -60,6 +60,7 @@ def measure(transformed: TransformedModel) -> ModelSize:
         hidden=head.weight.shape[1],
         frozen_embeddings=table.weight.numel() if table else 0,
         frozen_in_4bit=_elements([*quantize.layers.values(), *quantize.stacks.values()]),
+        frozen_in_8bit=_elements(list(transformed.eight_bit.layers.values())),
         frozen_in_blocks=_elements([*transformed.prepack.layers, *transformed.prepack.stacks]),
         fused_in_loading=_elements(stacks) if stacks and converts_in_loading(model) else 0,
         dequantized_experts=max(map(dequantized_at_once, quantize.stacks.values()), default=0),

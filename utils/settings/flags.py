@@ -143,6 +143,9 @@ class Settings:
     load_in_4bit: bool = _flag(
         "LoRA", "QLoRA: keep the frozen linear layers in NF4; needs bitsandbytes", False
     )
+    load_in_8bit: bool = _flag(
+        "LoRA", "keep and multiply the frozen linear layers in int8: smaller and faster, but inexact", False
+    )
 
     gradient_checkpointing: bool = _flag(
         "memory", "checkpoint every block's activations (default: as few as will fit)", False
@@ -209,10 +212,13 @@ class Settings:
             "--use_rslora": self.use_rslora,
             "--lora_dropout": self.lora_dropout,
             "--load_in_4bit": self.load_in_4bit,
+            "--load_in_8bit": self.load_in_8bit,
         }
         for name, given in lora_flags.items():
             if given and not self.lora_dim:
                 raise UserError(f"{name} needs LoRA, which is off.", f"Add --lora_dim 128, or remove {name}.")
+        if self.load_in_4bit and self.load_in_8bit:
+            raise UserError("--load_in_4bit and --load_in_8bit are both given.", "Keep one of them.")
         if self.offload and self.zero_stage == 0:
             raise UserError(
                 "--offload needs ZeRO stage 1, 2 or 3.", "Add --zero_stage 2, or remove --offload."

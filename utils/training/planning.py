@@ -50,11 +50,12 @@ class Planning:
             largest_batch(self.work, self.plan), working_bytes(self.size, self.work, self.plan).device
         )
 
-    def on_path(self, path: Path) -> "Planning":
-        """For the path that the loaded model takes. By then, only the micro-batches can still change."""
-        if path == self.work.path:
+    def as_loaded(self, path: Path, size: ModelSize) -> "Planning":
+        """For the model as the start-up checks find it. By then, only the micro-batches can still change."""
+        if (path, size) == (self.work.path, self.size):
             return self
-        search = replace(self.search, work=replace(self.work_on(path), process_bytes=self.work.process_bytes))
+        work = replace(self.work_on(path), process_bytes=self.work.process_bytes)
+        search = replace(self.search, size=size, work=work)
         plan = self.plan if self.is_resumed and search.fits(self.plan) else search.within(self.plan)
         if plan is None or not search.fits(plan):
             raise search.refusal(self.plan)

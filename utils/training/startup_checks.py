@@ -13,6 +13,8 @@ from utils.machine import kernel_check, memory
 from utils.machine.memory_plan import holds_a_step
 from utils.model.comparison import choose_path, probe_examples, relative_error
 from utils.model.configuration import has_dropout
+from utils.training.int8_checks import settle_int8
+from utils.training.train_state import TrainState
 from utils.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -108,22 +110,25 @@ def take_fastest_path(trainer: Trainer, examples: Examples, longest: int) -> Non
     def run(batch: MicroBatch) -> torch.Tensor:
         return trainer.engine(batch.to(comm.device))
 
-    for note in choose_path(trainer.objective, run, examples, longest, comm.all_reduce_any, room):
-        log.info(note)
-    trainer.replan()
+    with trainer.objective.transformed.eight_bit.inputs_unquantized():
+        for note in choose_path(trainer.objective, run, examples, longest, comm.all_reduce_any, room):
+            log.info(note)
+    trainer.replan(trainer.objective.path, trainer.planning.size)
 
 
 def run_startup_checks(
-    trainer: Trainer, data: PreparedData, tokens: int, compile_blocks: bool | None
+    trainer: Trainer, data: PreparedData, state: TrainState, compile_blocks: bool | None
 ) -> None:
-    """`tokens` is how many this rank will train on in all."""
     comm, size = trainer.comm, trainer.planning.size
-    work = (size.frozen + size.trainable) * tokens
+    work = (size.frozen + size.trainable) * state.steps * trainer.planning.work.step_tokens
     kernel_check.allow_triton(work > _WORK_FOR_KERNELS if compile_blocks is None else compile_blocks)
     if trainer.objective.dtype == torch.float16:
         _require_fp16_range(trainer, data.train)
     longest = max(trainer.planning.work.longest, int(data.eval.lengths.max(initial=0)))
     take_fastest_path(trainer, data.train, longest)
+    state.unquantized_layers = settle_int8(
+        trainer, data.train, state.unquantized_layers if state.step else None
+    )
     if compile_blocks is None:
         already_fused = trainer.objective.fused_blocks
         compile_blocks = comm.device.type == "cuda" and work > _WORK_FOR_COMPILING and not already_fused

@@ -34,6 +34,7 @@ class TrainState:
     records: list[StepRecord] = field(default_factory=list)
     evaluations: list[Evaluation] = field(default_factory=list)
     tracker_runs: dict[str, str] = field(default_factory=dict)  # each tracker's id for this run
+    unquantized_layers: list[str] = field(default_factory=list)  # too sensitive for --load_in_8bit
     skipped_steps: int = 0
     tokens: int = 0
     computed_tokens: int = 0
@@ -70,6 +71,7 @@ class TrainState:
             "steps": [list(vars(record).values()) for record in self.records],
             "evaluations": [astuple(evaluation) for evaluation in self.evaluations],
             "tracker_runs": self.tracker_runs,
+            "unquantized_layers": self.unquantized_layers,
         }
 
     def restore(self, history: dict[str, Any]) -> None:
@@ -77,3 +79,4 @@ class TrainState:
             self.add_step(StepRecord(*row))
         self.evaluations = [Evaluation(*row) for row in history["evaluations"]]
         self.tracker_runs = dict(history["tracker_runs"])
+        self.unquantized_layers = history.get("unquantized_layers", [])

@@ -17,7 +17,14 @@ from utils.data.batching.prefixes import Prefixes, step_prefixes
 from utils.data.batching.steps import split_by_length
 from utils.data.examples import Examples
 from utils.errors import UserError
-from utils.machine.memory_plan import BUCKET_ELEMENTS, MemoryPlan, chunk_tokens, largest_batch
+from utils.machine.memory_plan import (
+    BUCKET_ELEMENTS,
+    MemoryPlan,
+    ModelSize,
+    Path,
+    chunk_tokens,
+    largest_batch,
+)
 from utils.machine.memory_search import tighter
 from utils.model.objective import Objective
 from utils.training.distributed import Communicator
@@ -73,9 +80,8 @@ class Trainer:
         if self.objective.head is not None:
             self.objective.head.tokens_per_chunk = chunk_tokens(self.planning.size, self.planning.work, plan)
 
-    def replan(self) -> None:
-        """Call it once the start-up comparison has chosen the path."""
-        earlier, self.planning = self.plan, self.planning.on_path(self.objective.path)
+    def replan(self, path: Path, size: ModelSize) -> None:
+        earlier, self.planning = self.plan, self.planning.as_loaded(path, size)
         self.follow(self.planning.plan)
         if self.plan != earlier:
             log.info(self.planning.describe())

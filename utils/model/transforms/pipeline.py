@@ -13,6 +13,7 @@ from utils.model.transforms.adapters import Adapters
 from utils.model.transforms.base import PeftAdapter, Placement, Transform, Update
 from utils.model.transforms.block_runner import BlockRunner
 from utils.model.transforms.choices import Choices
+from utils.model.transforms.eight_bit import EightBit
 from utils.model.transforms.experts import GroupedExperts
 from utils.model.transforms.fast_layers import FastLayers
 from utils.model.transforms.host_embeddings import HostEmbeddings
@@ -44,8 +45,9 @@ class TransformedModel:
         self.quantize = Quantize(
             settings.load_in_4bit, loaded, self.adapters, None if choices.as_in_0_1 else self.experts
         )
+        self.eight_bit = EightBit(settings.load_in_8bit, loaded, self.adapters)
         lora_groups = self.lora_groups = GroupLoraLayers()
-        self.prepack = Prepack(self.quantize, lora_groups, self.experts)
+        self.prepack = Prepack(self.quantize, self.eight_bit, lora_groups, self.experts)
         self.fused_blocks = FusedOptBlocks(self.tiles), FusedLlamaBlocks(lora_groups, self.tiles)
         self.host_embeddings = HostEmbeddings()
         self.blocks = BlockRunner()
@@ -57,7 +59,8 @@ class TransformedModel:
             self.host_embeddings,
             FastLayers(),
             PackedQueryScales(),
-            self.quantize,  # these three decide how the weights of the layers above are stored
+            self.quantize,  # these four decide how the weights of the layers above are stored
+            self.eight_bit,
             lora_groups,
             self.prepack,
             TiledMlps(self.tiles),

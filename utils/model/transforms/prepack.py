@@ -8,6 +8,7 @@ from utils.cpu.prepack import PrepackedStorage
 from utils.model.blocks import find_blocks
 from utils.model.experts.stack import ExpertStack, PrepackedStack
 from utils.model.transforms.base import Placement, Transform
+from utils.model.transforms.eight_bit import EightBit
 from utils.model.transforms.experts import GroupedExperts
 from utils.model.transforms.fast_layers import StoredLayer, stored_layers
 from utils.model.transforms.lora_groups import GroupLoraLayers
@@ -15,13 +16,16 @@ from utils.model.transforms.quantize import Quantize
 
 
 class Prepack(Transform):
-    def __init__(self, quantize: Quantize, groups: GroupLoraLayers, experts: GroupedExperts) -> None:
+    def __init__(
+        self, quantize: Quantize, eight_bit: EightBit, groups: GroupLoraLayers, experts: GroupedExperts
+    ) -> None:
         self._quantize, self._groups, self._experts = quantize, groups, experts
+        self._eight_bit = eight_bit
         self.stacks: list[ExpertStack] = []
         self.layers: list[StoredLayer] = []
 
     def apply(self, model: Any) -> None:
-        quantized = set(self._quantize.layers.values())
+        quantized = {*self._quantize.layers.values(), *self._eight_bit.layers.values()}
         layers = stored_layers(find_blocks(model)[1]).values()
         self.layers = [layer for layer in layers if not layer.weight.requires_grad and layer not in quantized]
         # PEFT's file holds the whole module of a bias that trains, so that module needs its weights.

@@ -96,6 +96,16 @@ def _dequantized_stack(stack: ExpertStack, base: Tensor) -> Tensor:
     return stack.storage.whole(stack.weight, torch.float32)
 
 
+def quantizable_layers(model: Any, adapters: Adapters) -> dict[str, StoredLayer]:
+    """The frozen linear layers, but for the head and those whose weight the model reads itself."""
+    head, needed_whole = model.get_output_embeddings(), read_directly(model, also_dtype=True)
+    return {
+        name: layer
+        for name, layer in stored_layers(model).items()
+        if not (layer is head or name in needed_whole or f"{name}.weight" in adapters.changed)
+    }
+
+
 class Quantize(Transform):
     """Takes the frozen experts and linear layers but the head. A 4-bit checkpoint's layers stay as stored."""
 
@@ -115,13 +125,9 @@ class Quantize(Transform):
         if not (self._enabled or self._stored):
             return
         bitsandbytes()
-        head, changed = model.get_output_embeddings(), self._adapters.changed
-        needed_whole = read_directly(model, also_dtype=True)
+        changed, layers = self._adapters.changed, quantizable_layers(model, self._adapters)
         self.layers = {
-            name: layer
-            for name, layer in stored_layers(model).items()
-            if not (layer is head or name in needed_whole or f"{name}.weight" in changed)
-            and (name in self._stored or not self._stored)
+            name: layer for name, layer in layers.items() if name in self._stored or not self._stored
         }
         if self._enabled and self._experts:
             self.stacks = {name: stack for name, stack in self._experts.stacks.items() if name not in changed}

@@ -1,0 +1,160 @@
+"""A frozen matrix in int8, multiplied in int8 in both passes.
+
+Outliers would spoil plain int8, so both sides of the matrix are rotated, 64 features at a time, which
+spreads them out. Each pass rotates and quantizes its rows, multiplies, and rotates the result back. So one
+copy serves both passes.
+"""
+
+import weakref
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from utils.machine.kernel_check import agrees, triton_serves
+from utils.machine.memory_plan import INT8_ROWS
+
+BLOCK = 64
+_LARGEST = 127
+_FEWEST_ROWS = 32  # cuBLAS refuses 16 or fewer
+
+Matmul = Callable[[Tensor, Tensor], Tensor]
+
+
+@cache
+def rotation(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A Hadamard matrix. Its rows have random signs, or a block's mean would all land in one feature."""
+    matrix = torch.ones(1, 1)
+    while len(matrix) < BLOCK:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    signs = torch.tensor([1 - 2 * (0x9E3779B97F4A7C15 >> bit & 1) for bit in range(BLOCK)])
+    return (signs[:, None] * matrix / BLOCK**0.5).to(device, dtype)
+
+
+def _rotated(x: Tensor, matrix: Tensor) -> Tensor:
+    return (x.reshape(-1, BLOCK) @ matrix).view(x.shape)
+
+
+def quantize_rows(x: Tensor, factors: Tensor | None, matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """The codes of x, rotated and then multiplied by `factors`, and a scale for each row."""
+    x = _rotated(x.to(matrix.dtype), matrix)
+    x = x if factors is None else x.mul_(factors)
+    # A little under 127, since the product is rounded to 16 bits before it is rounded to a whole number.
+    inverse = ((_LARGEST - 0.5) / x.abs().amax(1, keepdim=True).clamp_(min=1e-30).float()).to(x.dtype)
+    return x.mul_(inverse).round_().to(torch.int8), inverse.float().reciprocal_()
+
+
+def rescale(
+    sums: Tensor, scales: Tensor, factors: Tensor | None, matrix: Tensor, out: Tensor, beta: float
+) -> None:
+    """Sets `out` to beta * out + the sums, times their rows' scales and `factors`, and rotated back."""
+    values = sums.to(matrix.dtype).mul_(scales.to(matrix.dtype))
+    values = values if factors is None else values.mul_(factors)
+    if out.dtype == matrix.dtype:
+        out.view(-1, BLOCK).addmm_(values.view(-1, BLOCK), matrix.T, beta=beta)
+    else:
+        out.copy_(
+            torch.addmm(out.view(-1, BLOCK).float(), values.view(-1, BLOCK), matrix.T, beta=beta).view_as(out)
+        )
+
+
+def int_matmul(codes: Tensor, matrix: Tensor) -> Tensor:
+    if codes.is_cuda and len(codes) < _FEWEST_ROWS:
+        return int_matmul(F.pad(codes, (0, 0, 0, _FEWEST_ROWS - len(codes))), matrix)[: len(codes)]
+    return torch._int_mm(codes, matrix)
+
+
+def float_matmul(codes: Tensor, matrix: Tensor) -> Tensor:
+    """The same sums, for a device without fast int8."""
+    return codes.float() @ matrix.float()
+
+
+def _kernels() -> tuple[Any, Any]:
+    from utils.model.kernels import int8
+
+    return int8.quantize_rows, int8.rescale
+
+
+@cache
+def kernels_are_right(dtype: torch.dtype, device: torch.device) -> bool:
+    def results(quantize: Any, restore: Any, x: Tensor, factors: Tensor) -> tuple[Tensor, ...]:
+        x, factors, matrix = x.detach(), factors.detach(), rotation(torch.float32, x.device)
+        codes, scales = quantize(x, factors, matrix)
+        restore(codes.int(), scales, factors, matrix, out := x.clone(), 0.5)
+        return codes * scales, out
+
+    shapes = [(5, 37 * BLOCK), (37 * BLOCK,)]
+    return agrees(
+        "int8",
+        lambda *inputs: results(*_kernels(), *inputs),
+        lambda *inputs: results(quantize_rows, rescale, *inputs),
+        shapes,
+        dtype,
+        device,
+    )
+
+
+def quantize_matrix(out_by_in: Tensor) -> tuple[Tensor, Tensor]:
+    """Its codes, and a scale for each of their rows, which bf16 holds exactly."""
+    matrix = rotation(torch.float32, out_by_in.device)
+    rotated = _rotated(out_by_in.float(), matrix)
+    rotated = (matrix.T @ rotated.unflatten(0, (-1, BLOCK))).flatten(0, 1)
+    largest = torch.maximum(rotated.amax(1), -rotated.amin(1)).clamp_(min=1e-30)
+    scales = (largest / (_LARGEST - 0.5)).bfloat16().float()
+    return rotated.div_(scales[:, None]).round_().to(torch.int8), scales
+
+
+def matrix_values(codes: Tensor, scales: Tensor) -> Tensor:
+    """The inverse of `quantize_matrix`, in fp32."""
+    matrix = rotation(torch.float32, codes.device)
+    rotated = matrix @ (codes * scales[:, None]).unflatten(0, (-1, BLOCK))
+    return _rotated(rotated.flatten(0, 1), matrix.T)
+
+
+class Int8Arithmetic:
+    """One for a model, so that layers which read the same input quantize it once."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        # The sums would overflow fp16.
+        self.dtype = dtype if dtype == torch.bfloat16 else torch.float32
+        self.matmul: Matmul = int_matmul
+        self.quantizes_inputs = True  # only a forward pass may do without
+        self._rotations = rotation(self.dtype, device), rotation(torch.float32, device)
+        self._last: tuple[Any, int, list[tuple[Tensor, Tensor]]] | None = None
+
+    def _forget(self, _: Any) -> None:
+        self._last = None
+
+    def addmm(
+        self, start: Tensor | None, x: Tensor, codes: Tensor, scales: Tensor, backward: bool, beta: float
+    ) -> Tensor:
+        """As `WeightStorage.addmm`. Some rows at a time, since their sums take four bytes each."""
+        in_triton = x.dtype.itemsize == 2 and triton_serves(x) and kernels_are_right(x.dtype, x.device)
+        quantize, restore = _kernels() if in_triton else (quantize_rows, rescale)
+        turn, count = self._rotations[in_triton], INT8_ROWS[x.device.type]
+        # cuBLAS is fast only where both operands are dense along the summed dimension.
+        matrix = (codes.T.contiguous().T if x.is_cuda else codes) if backward else codes.T
+        if start is None:
+            start, beta = x.new_empty(len(x), matrix.shape[1]), 0
+        out = start.repeat(len(x), 1) if start.dim() == 1 else start
+        if not self.quantizes_inputs:
+            turn = self._rotations[0]
+            sums = _rotated(x.to(turn.dtype), turn) @ matrix.to(turn.dtype)
+            rescale(sums, turn.new_ones(()), scales, turn, out, beta)
+            return out
+        may_share = not (backward or torch.compiler.is_compiling())
+        if may_share and self._last and self._last[0]() is x and self._last[1] == x._version:
+            parts = self._last[2]
+        else:
+            self._last = None
+            parts = [
+                quantize(rows, scales if backward else None, turn) for rows in x.split(count) if len(rows)
+            ]
+            if may_share:
+                self._last = weakref.ref(x, self._forget), x._version, parts
+        for (rows, row_scales), into in zip(parts, out.split(count), strict=False):
+            restore(self.matmul(rows, matrix), row_scales, None if backward else scales, turn, into, beta)
+        return out

@@ -1,0 +1,166 @@
+"""At the start of --load_in_8bit: which layers are too sensitive for it, and whether it is faster."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from lora import WeightStorage, matmul
+from utils.data.examples import Examples
+from utils.model import int8
+from utils.model.transforms.eight_bit import EightBit, Int8Storage
+from utils.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+_TOKENS, _EXAMPLES = 512, 4
+# A layer's outputs are usually off by 1% to 2%, and the loss of so few tokens by 0.01 in either direction.
+_MOST_ERROR, _MOST_LOSS = 0.05, 0.03
+_ROUNDS = 8  # in which layers go back to 16 bits
+_TIMED_ROWS = {"cpu": 256, "cuda": 4096}
+_MOST_NAMES = 5
+
+
+class _Compared(WeightStorage):
+    """Computes as the 16-bit model does, a layer at a time, and notes how far int8 would be off."""
+
+    def __init__(self, storage: Int8Storage) -> None:
+        self._storage, self.error = storage, 0.0
+
+    def describe(self, weight: Tensor) -> tuple[int, int, torch.dtype]:
+        return self._storage.describe(weight)
+
+    def addmm(
+        self, start: Tensor | None, x: Tensor, weight: Tensor, backward: bool, beta: float = 1
+    ) -> Tensor:
+        exact = self._storage.stored_matmul(x)
+        off = (self._storage.addmm(None, x, weight, backward).float() - exact).norm(dim=1)
+        # Token by token, since a few tokens' activations dwarf all the others.
+        self.error = max(self.error, float((off / exact.float().norm(dim=1).clamp(min=1e-30)).mean()))
+        return exact if start is None else exact.add_(start, alpha=beta)
+
+
+@contextmanager
+def _in_16_bits(transform: EightBit) -> Iterator[list[_Compared]]:
+    compared = [_Compared(storage) for storage in transform.storages.values()]
+    for layer, storage in zip(transform.layers.values(), compared, strict=True):
+        layer.storage = storage
+    try:
+        yield compared
+    finally:
+        for name, layer in transform.layers.items():
+            layer.storage = transform.storages[name]
+
+
+def _seconds(function: Callable[[], Tensor]) -> float:
+    times = []
+    for _ in range(3):
+        started = time.perf_counter()
+        float(function()[0, 0])  # waits for the device
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def _choose_matmul(transform: EightBit, dtype: torch.dtype, device: torch.device) -> float:
+    """Returns how many times as fast as the run's dtype it is, at the model's largest matrix."""
+    assert transform.arithmetic
+    arithmetic = transform.arithmetic
+    layer = max(transform.layers.values(), key=lambda layer: layer.in_features * layer.out_features)
+
+    def codes(rows: int) -> Tensor:
+        return (
+            (torch.arange(rows * layer.in_features, device=device, dtype=torch.int32) % 253 - 126)
+            .view(rows, -1)
+            .char()
+        )
+
+    rows, weight = codes(_TIMED_ROWS[device.type]), codes(layer.out_features)
+    x, scales, times = rows.to(dtype), rows.new_ones(len(weight), dtype=arithmetic.dtype), {}
+    with suppress(RuntimeError):  # a card without int8 refuses, and some CPUs saturate their sums
+        few = rows[:32, :512].contiguous(), weight[:64, :512].contiguous().T
+        if torch.equal(int8.int_matmul(*few).float(), int8.float_matmul(*few)):
+            times[int8.int_matmul] = _seconds(
+                lambda: arithmetic.addmm(None, x.clone(), weight, scales, False, 1)
+            )
+    plain = weight.to(dtype).T
+    own = _seconds(lambda: matmul(x.clone(), plain))
+    if times.get(int8.int_matmul, torch.inf) > own:
+        arithmetic.matmul = int8.float_matmul
+        times[int8.float_matmul] = _seconds(
+            lambda: arithmetic.addmm(None, x.clone(), weight, scales, False, 1)
+        )
+    arithmetic.matmul = min(times, key=times.__getitem__)
+    return own / min(times.values())
+
+
+def _sensitive_layers(trainer: Trainer, transform: EightBit, examples: Examples) -> list[str]:
+    """The layers that are far off, and then the next worst until the loss is the 16-bit model's."""
+    ends = [examples[n][0][-_TOKENS // _EXAMPLES :].tolist() for n in range(min(_EXAMPLES, len(examples)))]
+    probe, comm, names = Examples.from_lists(ends), trainer.comm, list(transform.layers)
+    batches = [trainer.batch(probe, [index]) for index in range(len(probe))]
+
+    def loss() -> float:
+        return float(sum(map(trainer.engine, batches))) / int(probe.loss_mask.sum())
+
+    with _in_16_bits(transform) as compared:
+        expected = loss()
+    errors = comm.broadcast_object([storage.error for storage in compared], 0)
+    worst_first = [name for _, name in sorted(zip(errors, names, strict=True), reverse=True)]
+    done, count = 0, sum(not error <= _MOST_ERROR for error in errors)
+    while True:
+        _use_originals(transform, worst_first[done:count])
+        found = loss()
+        if count >= len(names) or not comm.all_reduce_any(not found <= expected + _MOST_LOSS):
+            log.info(
+                "8 bits: the loss of %d tokens is %.4f, against %.4f.", len(probe.tokens), found, expected
+            )
+            return worst_first[:count]
+        done, count = count, count + -(-len(names) // _ROUNDS)
+
+
+def _use_originals(transform: EightBit, names: Sequence[str]) -> None:
+    for name in names:
+        transform.storages[name].use_original(transform.layers[name].weight)
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:_MOST_NAMES]) + f", and {len(names) - _MOST_NAMES} more" * (
+        len(names) > _MOST_NAMES
+    )
+
+
+@torch.no_grad()
+def settle_int8(trainer: Trainer, examples: Examples, as_begun: Sequence[str] | None = None) -> list[str]:
+    """Returns the layers that go back to their original weights. A resumed run has those `as_begun`."""
+    objective = trainer.objective
+    transform = objective.transformed.eight_bit
+    if transform.odd_layers:
+        log.info(
+            "These layers stay unquantized, as %d does not divide their sizes: %s",
+            int8.BLOCK,
+            _listed(transform.odd_layers),
+        )
+    if not transform.layers:
+        return []
+    if (speed := _choose_matmul(transform, objective.dtype, trainer.comm.device)) < 1.05:
+        log.warning(
+            "WARNING: on this device 8 bits only save memory: they are %.2fx as fast at this size.",
+            speed,
+        )
+    objective.eval()
+    if as_begun is None:
+        sensitive = _sensitive_layers(trainer, transform, examples)
+    else:
+        _use_originals(transform, sensitive := list(as_begun))
+    if sensitive:
+        log.info("These layers are too sensitive for 8 bits, and stay unquantized: %s", _listed(sensitive))
+    for storage in transform.storages.values():
+        del storage.stored
+    layers = (transform.layers[name] for name in sensitive)
+    size, elements = trainer.planning.size, sum(layer.in_features * layer.out_features for layer in layers)
+    trainer.replan(trainer.planning.work.path, replace(size, frozen_in_8bit=size.frozen_in_8bit - elements))
+    return sensitive
