@@ -8,7 +8,7 @@ import os
 import platform
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -17,6 +17,7 @@ from typing import Any
 import psutil
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = 1, -1, -3, -4
+KERNELS_CACHED = 512
 _OVERSHOOT = 1.3  # by which the heap may outgrow the plan between two checks
 _SECONDS_BETWEEN_CHECKS = 0.02
 _FILE_MAPS = Path("/proc/self/map_files")
@@ -33,8 +34,9 @@ def configure_host_allocator() -> None:
     """Call this before torch is imported."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large tensors on the host
     # Each new shape leaves a CPU kernel in these caches, and a thousand of them pin gigabytes of heap.
+    # A mixture of experts goes through some hundreds in every layer.
     for cache_size in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(cache_size, "128")
+        os.environ.setdefault(cache_size, str(KERNELS_CACHED))
 
 
 def keep_freed_host_memory() -> None:
@@ -63,13 +65,15 @@ def keep_within(planned_bytes: int, limit_bytes: int) -> Callable[..., None] | N
         return_freed_host_memory()
         return None
     keep_freed_host_memory()
-    process, checked = psutil.Process(), time.monotonic()
+    process, checked, most = psutil.Process(), time.monotonic(), 1.1 * planned_bytes
 
     def trim_if_over(*_: Any) -> None:
-        nonlocal checked
+        nonlocal checked, most
         if time.monotonic() - checked > _SECONDS_BETWEEN_CHECKS:
-            if process.memory_info().rss > planned_bytes:
+            if process.memory_info().rss > most:
                 trim_heap()
+                # Where the plan was too low, trimming at every block would only fault the pages in again.
+                most = max(most, min(1.08 * process.memory_info().rss, 0.85 * limit_bytes))
             checked = time.monotonic()
 
     return trim_if_over
@@ -112,22 +116,44 @@ def trim_heap() -> None:
         libc.malloc_trim(0)
 
 
+def _drop_pages(start: int, end: int) -> None:
+    start, end = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE, end // mmap.PAGESIZE * mmap.PAGESIZE
+    if (libc := _glibc()) and end > start:
+        libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+
+
 def drop_file_pages(tensor: Any) -> None:
     """Stop counting a tensor that maps a file as resident. Reading it again would fetch it again."""
-    libc = _glibc()
-    start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-    size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-    is_borrowed = tensor.is_contiguous() and not tensor.untyped_storage().resizable()
-    if libc and size > 0 and is_borrowed and _maps_a_file(start):
-        libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+    if tensor.nbytes >= mmap.PAGESIZE and tensor.is_contiguous() and _file_map_of(tensor):
+        _drop_pages(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
 
 
-def _maps_a_file(address: int) -> bool:
-    def holds(name: str) -> bool:
+def drop_pages_between(tensors: Iterable[Any]) -> None:
+    """The same for all else in the files that these map, such as the parts that experts were fused from."""
+    used: dict[tuple[int, int], list[tuple[int, int]]] = {}
+    for tensor in tensors:
+        if bounds := _file_map_of(tensor):
+            start = tensor.untyped_storage().data_ptr() if not tensor.is_contiguous() else tensor.data_ptr()
+            size = tensor.nbytes if tensor.is_contiguous() else tensor.untyped_storage().nbytes()
+            used.setdefault(bounds, []).append((start, start + size))
+    for (reached, high), spans in used.items():
+        for start, end in [*sorted(spans), (high, high)]:
+            _drop_pages(reached, start)
+            reached = max(reached, end)
+
+
+def _file_map_of(tensor: Any) -> tuple[int, int] | None:
+    def bounds(name: str) -> tuple[int, int]:
         low, high = (int(bound, 16) for bound in name.split("-"))
-        return low <= address < high and (_FILE_MAPS / name).is_symlink()
+        return low, high
 
+    def holds(name: str) -> bool:
+        low, high = bounds(name)
+        return low <= tensor.data_ptr() < high and (_FILE_MAPS / name).is_symlink()
+
+    if tensor.untyped_storage().resizable():  # it owns its memory
+        return None
     # Listing them all is slow, and the next tensor is usually in the same file.
     if not any(map(holds, _last_file_map)):
         _last_file_map[:] = filter(holds, (entry.name for entry in _FILE_MAPS.glob("*")))
-    return bool(_last_file_map)
+    return bounds(_last_file_map[0]) if _last_file_map else None

@@ -42,6 +42,7 @@ class ModelSize:
     frozen_in_8bit: int = 0  # of `frozen`
     frozen_in_blocks: int = 0  # of `frozen`, the other matrices that the blocks multiply by
     # Of a mixture of experts:
+    largest_experts: int = 0  # one projection of all those in a layer
     fused_in_loading: int = 0  # which transformers does in host memory, where the rest are maps of files
     dequantized_experts: int = 0  # that a GPU's grouped matmul needs at once
     expert_adapters: int = 0  # of `trainable`

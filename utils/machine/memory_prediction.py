@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from utils.cpu.heap import KERNELS_CACHED
 from utils.machine.memory_plan import (
     BUCKET_ELEMENTS,
     INT8_ROWS,
@@ -24,6 +25,8 @@ from utils.machine.report import GIB
 # What an allocator holds beyond what is in use, as a share of the memory that comes and goes.
 _FRAGMENTATION = 1.05
 _ONEDNN_FRAGMENTATION = 1.15  # a CPU's 16-bit matmuls take scratch buffers of many sizes
+_ROUTED_FRAGMENTATION = 1.3  # on a CPU, since every expert's tensors have a size of their own
+_KERNEL_BYTES = 2**19
 _LOADED_LATER_BYTES = GIB // 5  # DeepSpeed's modules, and the kernels that training pages in
 
 
@@ -110,13 +113,16 @@ def working_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> Peak:
         peak += (tokens + 8 * min(tokens, INT8_ROWS[work.device])) * (size.largest_matrix // size.hidden)
         peak += size.largest_matrix * on_gpu
     slack = _FRAGMENTATION if on_gpu or value == 4 else _ONEDNN_FRAGMENTATION
-    return Peak(int(peak * slack), activations.host)
+    slack *= _ROUTED_FRAGMENTATION if size.largest_experts and not on_gpu else 1
+    # Those of a CPU's 16-bit matmuls: six for each tile of attention, and as many as there are for experts.
+    kernels = KERNELS_CACHED if size.largest_experts else min(KERNELS_CACHED, 6 * work.longest // 128)
+    return Peak(int(peak * slack) + kernels * _KERNEL_BYTES * (value == 2 and not on_gpu), activations.host)
 
 
 def _saving_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> Peak:
     """The model, and beside it one file, and one tensor in fp32 as it is merged and rounded."""
     held = frozen_bytes(size, work, plan) + 4 * size.trainable
-    largest = size.largest_parameter if size.head_trains else size.largest_matrix
+    largest = size.largest_parameter if size.head_trains else max(size.largest_matrix, size.largest_experts)
     file = min(SHARD_BYTES, (size.frozen + size.trainable) * work.value_bytes)
     return Peak(held // work.ranks if plan.zero_stage == 3 else held, (file + 8 * largest) * work.saves_model)
 
@@ -130,7 +136,8 @@ def predict(size: ModelSize, work: Workload, plan: MemoryPlan) -> Peak:
     host += size.frozen_embeddings * work.value_bytes * plan.host_embeddings
     loading, saving = size.fused_in_loading * work.value_bytes, _saving_bytes(size, work, plan)
     if work.device == "cpu":
-        total = process + max(device + host, loading, saving.device + saving.host)
+        # Until the experts are fused, the pages of their files are resident too.
+        total = process + max(device + host, 2 * loading, saving.device + saving.host)
         return Peak(total, total)
     if plan.zero_stage in (1, 2):  # DeepSpeed makes a flat copy of the trainable weights
         device = max(device, frozen_bytes(size, work, plan) + 2 * size.trainable * work.value_bytes)

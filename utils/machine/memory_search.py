@@ -170,8 +170,10 @@ class PlanSearch:
     def prepacked_if_roomy(self, plan: MemoryPlan) -> MemoryPlan:
         size, work, faster = self.size, self.work, replace(plan, prepacked=True)
         # An expert's matmul has few rows as it is.
-        has_experts = size.expert_adapters or size.fused_in_loading
-        if not (self.settings.max_tokens_per_micro_batch or has_experts) and plan.tokens < work.step_tokens:
+        if (
+            not (self.settings.max_tokens_per_micro_batch or size.largest_experts)
+            and plan.tokens < work.step_tokens
+        ):
             # Prepacked matmuls are almost as fast on fewer tokens, and that pays for a large second copy.
             least = max(work.longest, _PREPACKED_TOKENS, work.room_to_share(4))
             allowed = predict(size, work, plan).device + GIB // 4

@@ -12,13 +12,14 @@ import transformers
 from huggingface_hub.utils import enable_progress_bars
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+from utils.cpu.heap import drop_pages_between
 from utils.errors import UserError
 from utils.model.base_model import BaseModel, LoadedModel
 from utils.model.configuration import loads_as_wrapper
 from utils.model.four_bit import bitsandbytes, expected_layers, is_in_4bit, quantization_of, take_quantized
 from utils.model.load_failures import explain_loading
 from utils.model.scope import read_directly
-from utils.model.tensor_names import find_published_class
+from utils.model.tensor_names import converts_in_loading, find_published_class
 from utils.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -86,6 +87,8 @@ def load_model(config: Any, settings: Settings) -> LoadedModel:
             f"{settings.model_name_or_path} lacks {len(missing)} tensors, such as {missing[0]}.",
             "They would start at random. Check that the weights belong to this config.json and are complete.",
         )
+    if converts_in_loading(model) and not takes_4bit:
+        drop_pages_between([*model.parameters(), *model.buffers()])
     in_4bit = take_quantized(model, read_directly(model, also_dtype=True)) if takes_4bit else {}
     return LoadedModel(model, find_published_class(model, config), in_4bit=in_4bit)
 

@@ -62,6 +62,7 @@ def measure(transformed: TransformedModel) -> ModelSize:
         frozen_in_4bit=_elements([*quantize.layers.values(), *quantize.stacks.values()]),
         frozen_in_8bit=_elements(list(transformed.eight_bit.layers.values())),
         frozen_in_blocks=_elements([*transformed.prepack.layers, *transformed.prepack.stacks]),
+        largest_experts=max((stack.weight.numel() for stack in stacks), default=0),
         fused_in_loading=_elements(stacks) if stacks and converts_in_loading(model) else 0,
         dequantized_experts=max(map(dequantized_at_once, quantize.stacks.values()), default=0),
         expert_adapters=sum(factor.numel() for stack in stacks for factor in stack.factors),

@@ -96,6 +96,9 @@ class Routing:
         starts = torch.searchsorted(sorted_experts, torch.arange(experts + 1, device=chosen.device))
         # For the kernel, no group is empty.
         sizes = (starts.diff() + ROW_MULTIPLE - 1 + in_one_kernel) // ROW_MULTIPLE * ROW_MULTIPLE
+        if not in_one_kernel:  # fewer shapes still, at a cost of a twentieth
+            coarse = 2 ** (sizes.clamp(min=1).float().log2().long() - 3).clamp(min=0)
+            sizes = (sizes + coarse - 1) // coarse * coarse
         ends = sizes.cumsum(0)
         shifts = (ends - sizes - starts[:-1]).index_select(0, sorted_experts)
         rows = torch.arange(len(order), device=chosen.device) + shifts
@@ -124,9 +127,16 @@ class Routing:
     def read(self, x: Tensor, rows: slice, by_token: bool) -> Tensor:
         return x.index_select(0, self.tokens[rows]) if by_token else x[rows]
 
-    def join(self, outputs: list[Tensor], by_token: bool) -> Tensor:
-        """The parts' rows in one tensor, or else each token's sum of them."""
-        rows = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+    def write(self, whole: Tensor | None, rows: slice, part: Tensor) -> Tensor:
+        """Each part is copied at once, so that the next one finds its memory free and in the cache."""
+        if len(self.parts) == 1:
+            return part
+        whole = part.new_empty(len(self.tokens), part.shape[1]) if whole is None else whole
+        whole[rows] = part
+        return whole
+
+    def result(self, rows: Any, by_token: bool) -> Tensor:
+        """The rows, or else each token's sum of them."""
         return F.embedding_bag(self.slots, rows, mode="sum") if by_token else rows
 
 
@@ -161,19 +171,19 @@ class _Project(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, job: Projection, x: Tensor, dropped: Tensor | None, *parameters: Tensor) -> Tensor:
-        routing, factors, outputs, hiddens = job.routing, job.factors(x.dtype), [], []
+        routing, factors, outputs, hiddens = job.routing, job.factors(x.dtype), None, None
         for part in routing.parts:
             rows, update = routing.read(x, part.rows, job.from_tokens), None
             if factors:
                 lora_a, lora_b, scaling = factors
                 branch = rows if dropped is None else routing.read(dropped, part.rows, job.from_tokens)
-                hiddens.append(part.matmul(branch, lora_a).mul_(scaling))
-                update = part.matmul(hiddens[-1], lora_b)
-            outputs.append(part.base(update, rows, job.stack, backward=False))
+                hidden = part.matmul(branch, lora_a).mul_(scaling)
+                hiddens, update = routing.write(hiddens, part.rows, hidden), part.matmul(hidden, lora_b)
+            outputs = routing.write(outputs, part.rows, part.base(update, rows, job.stack, backward=False))
         ctx.job = job
         if factors or job.stack.weight.requires_grad:
-            ctx.save_for_backward(x, dropped, routing.join(hiddens, by_token=False) if factors else None)
-        return routing.join(outputs, job.to_tokens)
+            ctx.save_for_backward(x, dropped, hiddens)
+        return routing.result(outputs, job.to_tokens)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -186,7 +196,7 @@ def _gradients(job: Projection, grads: Tensor, x: Any, dropped: Any, hidden: Any
     routing, stack, factors = job.routing, job.stack, job.factors(grads.dtype)
     d_weight = torch.zeros_like(stack.weight) if stack.weight.requires_grad else None
     d_factors = [torch.zeros_like(factor, dtype=torch.float32) for factor in (factors or ())[:2]]
-    d_rows, d_dropped = [], []
+    d_rows = d_dropped = None
     for part in routing.parts:
         grad, d_branch = routing.read(grads, part.rows, job.to_tokens), None
         if factors:
@@ -197,13 +207,15 @@ def _gradients(job: Projection, grads: Tensor, x: Any, dropped: Any, hidden: Any
             part.write_gradient(d_factors[1], hidden[part.rows], grad)
             d_branch = part.matmul(d_hidden, lora_a.mT)
             if dropped is not None:
-                d_dropped.append(d_branch)
+                d_dropped, d_branch = routing.write(d_dropped, part.rows, d_branch), None
         if d_weight is not None:
             rows = routing.read(x, part.rows, job.from_tokens)
             part.write_gradient(d_weight, *((rows, grad) if stack.storage.fan_in_fan_out else (grad, rows)))
-        d_rows.append(part.base(None if d_dropped else d_branch, grad, stack, backward=True))
+        d_rows = routing.write(d_rows, part.rows, part.base(d_branch, grad, stack, backward=True))
     if stack.adapters:
         rank = stack.adapters.lora_left_weight.shape[1]
         d_factors = [d_factors[0][:, :, :rank], d_factors[1][:, :rank]]
-    d_inputs = (routing.join(parts, job.from_tokens) if parts else None for parts in (d_rows, d_dropped))
+    d_inputs = (
+        None if rows is None else routing.result(rows, job.from_tokens) for rows in (d_rows, d_dropped)
+    )
     return [*d_inputs, d_weight, *d_factors]

@@ -89,7 +89,7 @@ class _Experts:
         if getattr(self._module, "has_post_expert_norm", False):
             rows = with_bias(Projection(down, routing)(rows), down)
             rows = self._module._apply_post_expert_norm(rows, routing.per_row(chosen))
-            return routing.join([rows * row_weights], by_token=True)
+            return routing.result(rows * row_weights, by_token=True)
         # Weighted before the linear projection, where the rows are narrow and are kept anyway.
         out = Projection(down, routing, to_tokens=True)(rows * row_weights)
         if down.bias is None:

@@ -16,11 +16,15 @@ from utils.model.tiles import Tiles
 from utils.model.transforms.base import Transform
 from utils.model.transforms.lora_groups import GroupLoraLayers, LoraGroup
 
-_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3")
-_BLOCK_CLASSES = {(f"transformers.models.{name.lower()}", f"{name}DecoderLayer") for name in _FAMILIES}
+_FAMILIES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3_Moe", "Gemma", "Gemma2", "Gemma3")
+_BLOCK_CLASSES = {
+    (f"transformers.models.{name.lower()}", f"{name.replace('_', '')}DecoderLayer") for name in _FAMILIES
+}
 
 
 def _activation_name(mlp: Any) -> str | None:
+    if not hasattr(mlp, "act_fn"):
+        return None
     x = torch.linspace(-4, 4, 17)
     own = mlp.act_fn(x) if next(mlp.act_fn.parameters(), None) is None else x
     return next((name for name, (f, _) in ACTIVATIONS.items() if torch.allclose(f(x), own, atol=1e-6)), None)
@@ -38,7 +42,7 @@ class _Block:
     """Calls each layer's `forward` directly: ZeRO-3 gathers the block whole, and needs no hooks inside it."""
 
     block: Any
-    activation: str
+    activation: str | None  # None for experts, or for one that is not ours
     window: int | None
     softcap: float | None
     gate_and_up: LoraGroup | None
@@ -55,6 +59,8 @@ class _Block:
         cos, sin = keywords["position_embeddings"]
         tables = _tables(packing, cos, sin, compute_dtype(x))
         x = x + self._attention(block.input_layernorm.forward(x), tables, packing)
+        if self.activation is None:  # it runs in tiles by itself, and a router's loss needs all the rows
+            return self._mlp(x).unsqueeze(0)
         return self.tiles.run(self._mlp, [x], *self.after_attention).unsqueeze(0)
 
     def _attention(self, x: Tensor, tables: tuple[Tensor, Tensor], packing: Packing) -> Tensor:
@@ -77,8 +83,11 @@ class _Block:
     def _mlp(self, residual: Tensor) -> Tensor:
         mlp, group = self.block.mlp, self.gate_and_up
         x = self.after_attention[0].forward(residual)
-        parts = group.parts(x) if group else (mlp.gate_proj.forward(x), mlp.up_proj.forward(x))
-        x = mlp.down_proj.forward(gated(self.activation, parts))
+        if self.activation is None:
+            x = mlp(x.unsqueeze(0)).squeeze(0)
+        else:
+            parts = group.parts(x) if group else (mlp.gate_proj.forward(x), mlp.up_proj.forward(x))
+            x = mlp.down_proj.forward(gated(self.activation, parts))
         return residual + (self.after_attention[2].forward(x) if self.has_output_norms else x)
 
 
@@ -98,16 +107,16 @@ class FusedLlamaBlocks(Transform):
         groups = {tuple(group.layers): group for group in self._lora_groups.groups}
         for block in model.modules():
             family = type(block).__module__.rpartition(".")[0], type(block).__name__
-            if family in _BLOCK_CLASSES and (activation := _activation_name(block.mlp)):
-                attention, kind = block.self_attn, family[1]
-                # Only Mistral reads its window from the configuration, and only Gemma 2 caps its scores.
-                holder = attention.config if kind == "MistralDecoderLayer" else attention
+            if family in _BLOCK_CLASSES:
+                attention, kind, activation = block.self_attn, family[1], _activation_name(block.mlp)
+                # Only Mistral's read their window from the configuration, and only Gemma 2 caps its scores.
+                holder = attention.config if kind.startswith(("Mistral", "Mixtral")) else attention
                 block.forward = _Block(
                     block,
                     activation,
                     getattr(holder, "sliding_window", None),
                     attention.attn_logit_softcapping if kind == "Gemma2DecoderLayer" else None,
-                    groups.get((block.mlp.gate_proj, block.mlp.up_proj)),
+                    groups.get((block.mlp.gate_proj, block.mlp.up_proj)) if activation else None,
                     _after_attention(block),
                     self._tiles,
                     has_head_norms=hasattr(attention, "q_norm"),
