@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Everything that needs a GPU, offline and within twenty minutes:
+# Everything that needs a GPU, offline and within half an hour:
 #
 #   bash benchmarks/gpu_suite.sh [tests] [fp16] [bf16] [small_card] [benchmark] [shared] [unshared] [small_steps]
-#                                [experts]
+#                                [experts] [int8] [zero3] [long]
 #
 #   tests       the CUDA tests
 #   fp16, bf16  run_1.3b.sh on OPT-1.3b's shape, for an epoch of rm-static's size
@@ -12,13 +12,16 @@
 #   unshared    that shape on chat data that shares nothing
 #   small_steps that shape and data at 16 examples a step
 #   experts     benchmarks.compare on a mixture of 64 experts with 8 active, rank 16
+#   int8        --load_in_8bit on OPT-1.3b's shape, beside bf16 and TRL with bitsandbytes' 8 bits
+#   zero3       that shape at ZeRO stages 0 and 3
+#   long        QLoRA of Llama-3.1-8B's shape on an example of 80,000 tokens, under --memory_limit_gb 15.2
 #
 # With no stage named, all run. A stage that fails or overruns does not stop the next.
 #
 #   PYTHON           the interpreter
 #   RESULTS          gets each stage's log and figures as it ends (benchmark_results/gpu)
 #   WORK             keeps the generated model and data (benchmark_results/work)
-#   SUITE_SECONDS    the time for all stages, shared in proportion to their weights (1170)
+#   SUITE_SECONDS    the time for all stages, shared in proportion to their weights (1750)
 #   SHAPE            tiny, 125m or 1.3b (1.3b)
 #   TEST_FLAGS, RECIPE_FLAGS, BENCHMARK_FLAGS   more flags for pytest, main.py and benchmarks.compare
 set -u
@@ -35,8 +38,8 @@ read -ra recipe_flags <<<"${RECIPE_FLAGS:-}"
 read -ra benchmark_flags <<<"${BENCHMARK_FLAGS:-}"
 
 declare -A weights=([tests]=120 [fp16]=100 [bf16]=85 [small_card]=45 [benchmark]=180
-    [shared]=220 [unshared]=220 [small_steps]=200 [experts]=160)
-all_stages=(tests fp16 bf16 small_card benchmark shared unshared small_steps experts)
+    [shared]=220 [unshared]=220 [small_steps]=200 [experts]=160 [int8]=150 [zero3]=70 [long]=240)
+all_stages=(tests fp16 bf16 small_card benchmark shared unshared small_steps experts int8 zero3 long)
 stages=("$@")
 ((${#stages[@]})) || stages=("${all_stages[@]}")
 weight_left=0
@@ -101,6 +104,16 @@ run_stage() {
             compare --shape moe-3.5b --train lora_only --lora_dim 16 --contenders product trl \
                 --trl b64+varlen b32+grouped+tight
             ;;
+        int8)
+            compare --shape "$shape" --contenders product trl --trl b64+varlen+int8 \
+                --product_flags=--load_in_8bit --product_flags=
+            ;;
+        zero3) compare --shape "$shape" --contenders product --product_flags=--zero_stage=3 --product_flags= ;;
+        long)
+            compare --shape llama-8b --lengths book --train lora_only --lora_dim 32 --examples_per_step 1 \
+                --warmup_steps 1 --steps 1 --eval_examples 1 --contenders product \
+                --product_flags='--load_in_4bit --memory_limit_gb 15.2 --save_adapter_only'
+            ;;
     esac
 }
 
@@ -114,7 +127,7 @@ fi
 failed=0
 for stage in "${stages[@]}"; do
     # Time that a stage leaves unused goes to the later ones.
-    seconds=$(((${SUITE_SECONDS:-1170} - SECONDS) * weights[$stage] / weight_left))
+    seconds=$(((${SUITE_SECONDS:-1750} - SECONDS) * weights[$stage] / weight_left))
     ((seconds > 0)) || seconds=1
     ((weight_left -= weights[$stage]))
     started=$SECONDS

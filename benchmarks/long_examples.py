@@ -5,9 +5,11 @@ import copy
 from dataclasses import replace
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM
 
 from benchmarks.on_paper import PaperRun, random_examples, transform
+from benchmarks.shapes import SHAPES
+from benchmarks.workload import config_of
 from utils.data.batching.packing import collate
 from utils.data.batching.prefixes import Prefixes
 from utils.errors import UserError
@@ -21,15 +23,7 @@ from utils.model.loading import build_meta_model
 from utils.model.transforms.base import Placement
 from utils.settings.command_line import parse_settings
 
-LLAMA_8B = LlamaConfig(
-    vocab_size=128256,
-    hidden_size=4096,
-    intermediate_size=14336,
-    num_hidden_layers=32,
-    num_attention_heads=32,
-    num_key_value_heads=8,
-    max_position_embeddings=2**20,
-)
+LLAMA_8B = config_of(SHAPES["llama-8b"])
 FLAGS = "--model_name_or_path llama --lora_dim 32 --load_in_4bit --per_device_train_batch_size 1"
 _RESOLUTION = 100
 _KEEPING = {
@@ -66,7 +60,7 @@ def longest_example(run: PaperRun, gib: float) -> str:
 
 
 def bytes_per_token(lengths: list[int]) -> None:
-    """Two blocks of the real width are computed on this CPU, beside the plan's measurement of hollow ones."""
+    """Two blocks of the real width, computed on this CPU, beside the plan's measurement of hollow ones."""
     config, settings = copy.deepcopy(LLAMA_8B), replace(parse_settings(FLAGS.split()), load_in_4bit=False)
     config.num_hidden_layers, config.vocab_size = 2, 128
     real = transform(LoadedModel(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)), settings)
@@ -76,8 +70,7 @@ def bytes_per_token(lengths: list[int]) -> None:
         meters.append(
             ActivationMeter(transform(build_meta_model(config, settings), settings), torch.bfloat16, device)
         )
-    # With the last block apart, both blocks run.
-    path = Path(packed=True, chunked=True, fused_blocks=True)
+    path = Path(packed=True, chunked=True, fused_blocks=True, scored_last_block=True)  # so that both blocks run
     print(
         "| KiB a token: kept by a block, and its peak | Computed | Hollow | Hollow, for a GPU |\n"
         + "| --- " * 4

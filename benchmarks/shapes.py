@@ -45,6 +45,7 @@ SHAPES = {
     "125m": Shape(12, 768, 12),
     "1.3b": Shape(24, 2048, 32),
     "qwen3-1.7b": Shape(28, 2048, 16, 151936, "qwen3", key_heads=8, head_size=128, inner=6144),
+    "llama-8b": Shape(32, 4096, 32, 128256, "llama", 8, 128, 14336, others={"tie_word_embeddings": False}),
     # OLMoE-1B-7B's layers: fewer of them, and for a CPU at half their width.
     "moe": Shape(2, 1024, 8, 4096, "qwen3_moe", 8, 128, inner=512, experts=64, active_experts=8),
     "moe-3.5b": Shape(8, 2048, 16, 50304, "qwen3_moe", 16, 128, inner=1024, experts=64, active_experts=8),
@@ -63,6 +64,7 @@ LENGTHS = {
     "short": Lengths(20, 0.2),
     "long": Lengths(1950, 0.05, limit=2048),
     "very_long": Lengths(6000, 0.05, limit=8192),
+    "book": Lengths(80000, 0, limit=80000),
     "fixed": Lengths(512, 0),  # nothing to gain by packing
     "replies": Lengths(180, 0.55, scored=0.5),  # nothing is shared
     "system_prompt": Lengths(

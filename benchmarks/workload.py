@@ -56,7 +56,7 @@ def config_of(shape: Shape) -> transformers.PreTrainedConfig:
             "num_key_value_heads": shape.key_heads,
             "head_dim": shape.head_size,
             "intermediate_size": shape.inner,
-            "max_position_embeddings": 2**15,
+            "max_position_embeddings": 2**18,
         }
     if shape.experts:
         sizes |= {
@@ -70,8 +70,7 @@ def config_of(shape: Shape) -> transformers.PreTrainedConfig:
         num_hidden_layers=shape.layers,
         hidden_size=shape.width,
         num_attention_heads=shape.heads,
-        tie_word_embeddings=True,
-        **sizes | shape.others,
+        **{"tie_word_embeddings": True} | sizes | shape.others,
     )
 
 

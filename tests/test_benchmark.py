@@ -191,20 +191,9 @@ def test_the_gpu_suite_goes_on_after_a_failing_stage(tmp_path):
     variables = {"PYTHON": str(python), "RESULTS": "results", "WORK": "work"}
     assert subprocess.run(command, cwd=tmp_path, env=os.environ | variables).returncode == 1
     outcomes = [line.split()[1:3] for line in (tmp_path / "results/stages.txt").read_text().splitlines()]
-    passed = [
-        [stage, "passed"]
-        for stage in (
-            "fp16",
-            "bf16",
-            "small_card",
-            "benchmark",
-            "shared",
-            "unshared",
-            "small_steps",
-            "experts",
-        )
-    ]
-    assert outcomes == [["tests", "failed"], *passed]
+    later = ["fp16", "bf16", "small_card", "benchmark", "shared", "unshared", "small_steps", "experts"]
+    later += ["int8", "zero3", "long"]
+    assert outcomes == [["tests", "failed"], *([stage, "passed"] for stage in later)]
 
     def flags(stage, skip):
         return (tmp_path / f"results/{stage}.log").read_text().splitlines()[0].split()[skip:]
@@ -214,6 +203,8 @@ def test_the_gpu_suite_goes_on_after_a_failing_stage(tmp_path):
     assert parse_options(flags("benchmark", 2)).shape == "1.3b"
     assert parse_options(flags("shared", 2)).lengths == "system_prompt"
     assert parse_options(flags("small_steps", 2)).examples_per_step == 16
+    assert parse_options(flags("int8", 2)).product_flags == ["--load_in_8bit", ""]
+    assert parse_options(flags("long", 2)).max_seq_len == 80000
 
 
 def test_the_runner_of_contenders_does_not_import_torch():

@@ -19,7 +19,7 @@ from utils.errors import Fp16Overflow, UserError
 from utils.export_checkpoint import with_whole_model
 from utils.machine import memory
 from utils.machine.device_check import Device, DeviceCheck
-from utils.machine.memory_plan import ModelSize
+from utils.machine.memory_plan import ModelSize, Path
 from utils.machine.ranks import Ranks
 from utils.model.base_model import LoadedModel
 from utils.model.configuration import load_config, position_limit
@@ -232,7 +232,7 @@ def _train(run: Run, setup: Setup) -> tuple[TransformedModel, dict[str, Any]]:
         "unquantized_layers": state.unquantized_layers,
         "memory_plan": trainer.plan.to_json(),
     }
-    objective.set_packed(False)
+    objective.take(Path())
     if best:
         best.put_back()
     transformed.release()

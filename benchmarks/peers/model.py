@@ -46,17 +46,22 @@ def initial_adapters(job: Job, input_widths: list[int]) -> Iterator[torch.Tensor
         yield torch.empty(width, rank).uniform_(-(rank**-0.5), rank**-0.5, generator=generator)
 
 
-def load_base(job: Job, attention: str | None = None) -> transformers.PreTrainedModel:
+def load_base(job: Job, attention: str | None = None, in_8bit: bool = False) -> transformers.PreTrainedModel:
     transformers.set_seed(job.settings.seed)
     return transformers.AutoModelForCausalLM.from_pretrained(
-        job.settings.model_name_or_path, config=job.config, dtype=job.dtype, attn_implementation=attention
-    ).to(job.device)
+        job.settings.model_name_or_path,
+        config=job.config,
+        dtype=job.dtype,
+        attn_implementation=attention,
+        device_map=job.device,
+        quantization_config=transformers.BitsAndBytesConfig(load_in_8bit=True) if in_8bit else None,
+    )
 
 
-def load_for_autocast(job: Job, attention: str | None = None) -> nn.Module:
+def load_for_autocast(job: Job, attention: str | None = None, in_8bit: bool = False) -> nn.Module:
     """The model with PEFT's adapters, if any: what trains is fp32, and the rest has the job's dtype."""
     # Weights that train must not pass through 16 bits: on that grid, autocast hides their first updates.
-    model = load_base(job if job.settings.lora_dim else replace(job, dtype=torch.float32), attention)
+    model = load_base(job if job.settings.lora_dim else replace(job, dtype=torch.float32), attention, in_8bit)
     if job.settings.lora_dim:
         import peft
 
@@ -72,7 +77,7 @@ def load_for_autocast(job: Job, attention: str | None = None) -> nn.Module:
             fan_in_fan_out=transposed,
         )
         model = peft.get_peft_model(model, config)
-        wrapped = [module for module in model.modules() if isinstance(module, peft.tuners.lora.Linear)]
+        wrapped = [model.base_model.model.get_submodule(name) for name in layers]
         values = initial_adapters(job, [layer.in_features for layer in wrapped])
         for layer, value in zip(wrapped, values, strict=True):
             layer.lora_A["default"].weight.data.copy_(value.T)

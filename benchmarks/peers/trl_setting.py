@@ -11,6 +11,7 @@ FEATURES = {
     "compile": "torch.compile on each block, with dynamic shapes",
     "liger": "Liger's layer kernels where it has them, and its fused loss in place of TRL's (GPU)",
     "logits": "the model's own loss in place of TRL's chunked one",
+    "int8": "the frozen linear layers in bitsandbytes' 8 bits",
 }
 
 # The first of each is the default.

@@ -109,7 +109,7 @@ def train(job: Job, setting: TrlSetting, warmup_steps: int) -> None:
     if "tight" in features or setting.padding_free:
         torch.backends.cuda.enable_cudnn_sdp(False)  # TRL's "auto" padding is there to spare it new shapes
     transformers.AttentionInterface.register("torch_varlen", varlen_attention)
-    model = load_for_autocast(job, "torch_varlen" if "varlen" in features else None)
+    model = load_for_autocast(job, "torch_varlen" if "varlen" in features else None, "int8" in features)
     batch_size = even_batch_size(job, setting.batch_size)
     steps, eval_order = job.steps, np.arange(len(job.eval))
     if "grouped" in features:

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import replace
-from types import SimpleNamespace
+from functools import cache
 
 import pytest
 import torch
@@ -10,51 +10,82 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers import OPTConfig
 
+from benchmarks.long_examples import FLAGS, LLAMA_8B
+from benchmarks.on_paper import PaperRun
 from tests.runs import ROOT, command, launcher
 from tests.tiny import write_data, write_model
-from tests.transformed import transform
 from utils.cpu import heap
 from utils.errors import UserError
 from utils.machine import memory
-from utils.machine.memory_plan import (
-    GIB,
-    Workload,
-    chunk_tokens,
-    evaluation_tokens,
-    make_plan,
-    predict,
-    prepack_if_roomy,
-    tighter,
-)
-from utils.model.loading import build_meta_model
-from utils.model.size import measure
+from utils.machine.memory_plan import chunk_tokens, evaluation_tokens
+from utils.machine.memory_prediction import Peak, frozen_bytes, predict
+from utils.machine.memory_search import tighter
+from utils.machine.report import GIB
 from utils.settings.command_line import parse_settings
 
 OPT_1_3B = OPTConfig(
     hidden_size=2048, word_embed_proj_dim=2048, ffn_dim=8192, num_hidden_layers=24, num_attention_heads=32
 )
-RECIPE = Workload("cuda", 2, ranks=1, longest=512, typical=260, step_tokens=28000, process_bytes=2 * GIB)
+STEP = [512] * 27 + [260] * 54  # 27,864 tokens
 
 
-def settings_and_size(flags):
-    settings = parse_settings(["--model_name_or_path", "opt", *flags.split()])
-    model = build_meta_model(OPT_1_3B, settings)
-    return settings, measure(transform(model, settings), settings.lora_dim)
+@cache
+def measured(flags, ranks=1, device="cuda"):
+    given = ["--model_name_or_path", "opt", "--per_device_train_batch_size", str(len(STEP)), *flags.split()]
+    return PaperRun(OPT_1_3B, parse_settings(given), device).search(STEP * ranks, 0, ranks=ranks)
 
 
-def planned(flags, gib, host_gib=64, work=RECIPE):
-    settings, size = settings_and_size(flags)
-    plan = make_plan(size, work, settings, int(gib * GIB), int(host_gib * GIB))
-    assert predict(size, work, plan)[0] <= gib * GIB
+def search_for(flags, gib, host_gib=64, **where):
+    return replace(measured(flags, **where), limit=Peak(int(gib * GIB), int(host_gib * GIB)))
+
+
+def planned(flags, gib, host_gib=64, **where):
+    search = search_for(flags, gib, host_gib, **where)
+    plan = search.best()
+    assert predict(search.size, search.work, plan).device <= gib * GIB
     return plan
 
 
-def test_the_recipe_gives_up_tokens_then_recomputes_then_offloads():
-    plans = {gib: planned("--lora_dim 128", gib) for gib in (78, 39, 11, 8.5, 7, 5.5)}
-    assert plans[78].tokens >= RECIPE.step_tokens > plans[39].tokens > plans[11].tokens > 2048
-    assert [plans[gib].checkpointed_blocks for gib in (78, 39, 11)] == [0, 0, 0]
-    assert 0 < plans[8.5].checkpointed_blocks < plans[7].checkpointed_blocks
-    assert [gib for gib, plan in plans.items() if plan.offload] == [5.5]
+def test_the_recipe_gives_up_tokens_then_recomputes_then_checkpoints_then_offloads():
+    plans = [planned("--lora_dim 128", gib / 10) for gib in (780, 390, *range(110, 50, -1))]
+    assert plans[0].tokens >= sum(STEP) > plans[1].tokens > plans[2].tokens > 2048
+    steps = [(plan.offload, plan.tiled, plan.checkpointed_blocks > 0, plan.recomputes) for plan in plans]
+    taken = list(dict.fromkeys(steps))
+    assert taken[:3] == [(0, 0, 0, 0), (0, 0, 0, 1), (0, 0, 1, 1)] and taken[-1][0]
+
+
+def test_a_long_example_takes_each_step_only_when_it_must():
+    pytest.importorskip("bitsandbytes")
+    search = PaperRun(LLAMA_8B, parse_settings(FLAGS.split())).search([20000], 0)
+    plans = [replace(search, limit=Peak(gib * GIB // 4, 2**50)).best() for gib in range(480, 31, -1)]
+    steps = ("recomputes", "checkpointed_blocks", "tiled", "host_inputs", "host_embeddings", "offload")
+    firsts = [next(n for n, plan in enumerate(plans) if getattr(plan, step)) for step in steps]
+    assert 0 < firsts[0] and firsts == sorted(set(firsts))
+    on_host = predict(search.size, search.work, plans[firsts[4] - 1]).host
+    assert plans[firsts[4] - 1].host_inputs * 20000 * 4096 * 2 < on_host
+    with pytest.raises(UserError, match="of host memory"):
+        replace(search, limit=Peak(8 * GIB, 2 * GIB)).best()
+
+
+@pytest.mark.parametrize(("gib", "tokens"), [(7.3, 6000), (15.2, 80000), (23, 160000)])
+def test_llama_8b_has_room_for_long_examples(gib, tokens):
+    pytest.importorskip("bitsandbytes")
+    assert PaperRun(LLAMA_8B, parse_settings(FLAGS.split())).search([tokens], gib, 64).best().tokens == tokens
+
+
+def test_zero_3_gathers_only_what_it_must():
+    flags = "--lora_dim 128 --zero_stage 3"
+    assert planned(flags, 40).zero_stage == 0 and planned(f"{flags} --offload", 40).zero_stage == 3
+    search = search_for(flags, 40, ranks=8)
+    frozen = frozen_bytes(search.size, search.work, search.best())
+    assert search.best().zero_stage == 3 and search.best().gathered_bytes == frozen
+    assert planned(flags, 4, ranks=8).gathered_bytes < frozen / 2
+
+
+def test_8_bits_take_little_more_than_half_the_frozen_memory():
+    searches = [search_for(f"--lora_dim 16 --only_optimize_lora {more}", 8) for more in ("--load_in_8bit", "")]
+    eight, sixteen = (frozen_bytes(each.size, each.work, each.best()) for each in searches)
+    assert eight <= 0.55 * sixteen
 
 
 def test_flags_given_by_hand_are_kept():
@@ -72,7 +103,7 @@ def test_what_cannot_fit_is_refused_with_a_figure_and_flags_that_do_fit():
     assert "--lora_dim 8 --only_optimize_lora" in cures
     for cure in cures:
         flags, _, gpus = cure.partition(" on ")
-        planned(flags, 4, work=replace(RECIPE, ranks=int(gpus.split()[0]) if gpus else 1))
+        planned(flags, 4, ranks=int(gpus.split()[0]) if gpus else 1)
 
 
 def test_offloading_is_refused_where_the_host_is_too_small():
@@ -86,40 +117,37 @@ def test_offloaded_state_is_pinned_only_where_the_host_has_room_for_torchs_round
     assert not planned("--zero_stage 2", 40).pinned
 
 
-def test_offloading_leaves_room_for_deepspeeds_copy_of_the_weights_at_start_up():
+def test_offloading_leaves_the_weights_and_the_gradient_on_the_gpu():
     assert planned("", 11).offload
     with pytest.raises(UserError, match="--zero_stage 3 --offload"):
-        planned("", 9.5)  # twice the 4.9 GiB of fp32 weights
+        planned("", 7.5)  # 2.5 GiB of 16-bit weights, and twice that of fp32 gradients
 
 
 def test_a_cpu_prepacks_only_with_room_to_spare_and_pays_for_it_in_tokens():
-    (settings, size), work = settings_and_size("--lora_dim 128"), replace(RECIPE, device="cpu")
-    plan = planned("--lora_dim 128", 14, work=work)
-    assert prepack_if_roomy(size, work, settings, plan, 14 * GIB) == plan
-    faster = prepack_if_roomy(size, work, settings, plan, 24 * GIB)
+    tight, roomy = (search_for("--lora_dim 128", gib, device="cpu") for gib in (14, 24))
+    plan = tight.best()
+    assert tight.prepacked_if_roomy(plan) == plan
+    faster = roomy.prepacked_if_roomy(plan)
     assert faster.prepacked and faster.tokens < plan.tokens
-    assert predict(size, work, faster)[0] < 1.05 * predict(size, work, plan)[0]
+    assert predict(tight.size, tight.work, faster).device < 1.05 * predict(tight.size, tight.work, plan).device
 
 
 def test_evaluation_stays_within_what_training_was_planned_for():
-    small_steps, size = replace(RECIPE, step_tokens=2500), SimpleNamespace(blocks=24, vocabulary=50272)
-    kept, checkpointed = (
-        planned(f"--lora_dim 128 {flag}", 78, work=small_steps) for flag in ("", "--gradient_checkpointing")
-    )
-    assert (
-        evaluation_tokens(size, small_steps, checkpointed)
-        == chunk_tokens(size, small_steps, checkpointed)
-        == 2500
-    )
-    assert 2500 < evaluation_tokens(size, small_steps, kept) < 2500 * 24 / 2
+    kept, checkpointed = (planned(f"--lora_dim 128 {flag}", 78) for flag in ("", "--gradient_checkpointing"))
+    search = measured("--lora_dim 128 ")
+    small_steps = search.size, replace(search.work, step_tokens=2500)
+    assert evaluation_tokens(*small_steps, checkpointed) == chunk_tokens(*small_steps, checkpointed) == 2500
+    assert 2500 < evaluation_tokens(*small_steps, kept) < 2500 * 24 / 2
 
 
 def test_each_tighter_plan_needs_less_until_none_is_left():
-    plans = [planned("--lora_dim 128", 78)]
-    while plan := tighter(plans[-1], RECIPE, blocks=24):
-        assert (plan.tokens, -plan.checkpointed_blocks) < (plans[-1].tokens, -plans[-1].checkpointed_blocks)
+    search = search_for("--lora_dim 128", 78)
+    plans = [search.best()]
+    while plan := tighter(plans[-1], search.work, blocks=24):
         plans.append(plan)
-    assert (plans[-1].tokens, plans[-1].checkpointed_blocks) == (512, 24) and len(plans) < 16
+    needs = [predict(search.size, search.work, plan).device for plan in plans]
+    assert needs == sorted(needs, reverse=True) and len(set(plans)) == len(plans) < 16
+    assert (plans[-1].tokens, plans[-1].checkpointed_blocks, plans[-1].tiled) == (512, 24, True)
 
 
 @pytest.mark.parametrize(

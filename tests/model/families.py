@@ -43,7 +43,7 @@ FAMILIES = {
         "vision_config": _TOWER | {"model_type": "pixtral", "head_dim": 8, "image_size": 16, "patch_size": 4},
     },
 }
-PADDED = {"gpt_oss", "mamba2", "jamba"}
+PADDED = {"mamba2", "jamba"}
 
 
 def _auto_class(config):

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,7 +17,8 @@ from tests.runs import DEVICE, signal_in, train_here, train_on_two_ranks
 from tests.tiny import PRECISIONS, error, make_model, write_model
 from tests.transformed import transform
 from utils.errors import Stopped, UserError
-from utils.machine.memory_plan import MemoryPlan, Workload, predict
+from utils.machine.memory_plan import MemoryPlan
+from utils.machine.memory_prediction import frozen_bytes
 from utils.model import four_bit
 from utils.model.size import measure
 from utils.model.transforms.base import Placement
@@ -146,14 +148,13 @@ def test_a_layer_matches_plain_torch_and_keeps_no_dequantized_weight(name, devic
 
 def test_the_memory_plan_knows_the_saving():
     transformed = adapted()
-    model, size = transformed.model, measure(transformed, 4)
+    model, size = transformed.model, measure(transformed)
     before = sum(p.numel() * 2 for p in model.parameters() if not p.requires_grad)
     transformed.place(Placement(torch.bfloat16, torch.device("cpu")))
     saved = before - sum(p.nbytes for p in model.parameters() if not p.requires_grad)
-    work, plan = Workload("cuda", 2, 1, 40, 30, 200, 0), MemoryPlan(200, 0, 0, False)
-    planned = predict(replace(size, frozen_in_4bit=0), work, plan)[0] - predict(size, work, plan)[0]
-    room_to_dequantize = 2 * 64 * 128 * 2
-    assert saved - room_to_dequantize <= planned < saved and saved > 0.7 * before
+    work, plan = SimpleNamespace(value_bytes=2), MemoryPlan(200)
+    planned = frozen_bytes(replace(size, frozen_in_4bit=0), work, plan) - frozen_bytes(size, work, plan)
+    assert planned == saved > 0.7 * before
 
 
 def test_without_bitsandbytes_it_is_refused_before_loading(flags, monkeypatch):

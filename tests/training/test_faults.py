@@ -175,8 +175,8 @@ def test_a_real_shortage_of_gpu_memory_is_survived(flags, tmp_path):
     (tmp_path / "hopeful.py").write_text(
         "import runpy, sys\n"
         "sys.path.insert(0, '.')\n"
-        "from utils.machine import memory_plan\n"
-        "memory_plan._working_bytes = lambda *_: 0\n"
+        "from utils.machine import memory_prediction as p\n"
+        "p.working_bytes = lambda *_: p.Peak(0, 0)\n"
         "runpy.run_path('main.py', run_name='__main__')\n"
     )
     model, data = write_model(tmp_path / "model", ffn_dim=16384), write_data(tmp_path / "data", train=1000)

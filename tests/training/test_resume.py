@@ -16,7 +16,7 @@ from tests.runs import logged, signal_in, stop_in, train_here
 from tests.tiny import write_data
 from utils import checkpoint_format
 from utils.errors import Stopped, UserError
-from utils.machine import memory_plan
+from utils.machine import memory_plan, memory_prediction
 from utils.output.folder import check_folder, locked
 from utils.settings import Settings
 from utils.settings.command_line import parse_settings
@@ -126,8 +126,8 @@ def test_the_memory_plan_is_reused_while_it_fits(flags, out, tmp_path, monkeypat
     shutil.copytree(out, tmp_path / "other")
     assert train_here(*flags)["memory_plan"]["tokens"] == 60
     assert_identical(out, tmp_path / "whole")
-    working = memory_plan._working_bytes
-    monkeypatch.setattr(memory_plan, "_working_bytes", lambda *a: working(*a) + 2**50 * (a[2].tokens == 60))
+    working, too_much = memory_prediction.working_bytes, memory_prediction.Peak(2**50, 0)
+    monkeypatch.setattr(memory_prediction, "working_bytes", lambda *a: too_much if a[2].tokens == 60 else working(*a))
     assert train_here(*flags, "--output_dir", tmp_path / "other")["memory_plan"]["tokens"] != 60
 
 

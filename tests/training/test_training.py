@@ -121,6 +121,8 @@ def two_rank_outputs(flags_for, tmp_path_factory):
 @each_layout
 def test_two_ranks(layout, two_rank_outputs, assert_matches_plain_loop):
     assert_matches_plain_loop(layout, two_rank_outputs[layout])
+    plan = json.loads((two_rank_outputs[layout] / "summary.json").read_text())["memory_plan"]
+    assert bool(plan["gathered_bytes"]) == (WHOLE_IF_IT_FITS in layout[2])
 
 
 @pytest.mark.parametrize("layout", HALF_ON_TWO_RANKS, ids=lambda layout: layout[2])

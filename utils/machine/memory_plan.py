@@ -1,6 +1,6 @@
 """What a memory plan decides, and the facts about the model and the work that it is decided from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -58,6 +58,7 @@ class Path:
     scored_last_block: bool = False
     shares_prefixes: bool = False
     tiles_mlps: bool = True
+    tiles_masks: bool = False  # on the padded path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +115,7 @@ class Workload:
     process_bytes: int  # resident before any weight is loaded
     meter: Meter
     path: Path
+    fullest: Sequence[int]  # the examples whose micro-batch is measured, the longest first
     shared: float = 0.0  # the share of a step's tokens that is not computed, since examples have it in common
     budget_is_given: bool = False
     evaluation_meter: Meter | None = None  # where an evaluation example is longer than any that trains
@@ -148,4 +150,4 @@ def holds_a_step(work: Workload, plan: MemoryPlan) -> bool:
 def evaluation_tokens(size: ModelSize, work: Workload, plan: MemoryPlan) -> int:
     """Evaluation holds about two blocks' activations at most, so it can spend what training keeps."""
     room = largest_batch(work, plan) * max(1, (size.blocks - plan.checkpointed_blocks) // 3)
-    return min(plan.tokens if work.budget_is_given else max(plan.tokens, work.room_to_share(4)), room)
+    return min(plan.tokens if work.budget_is_given else max(plan.tokens, work.room_to_share(8)), room)

@@ -230,6 +230,8 @@ class ActivationMeter:
         except Exception:  # a model's own code has many ways to refuse
             log.debug("The model cannot be measured on %s.", path, exc_info=True)
             return None
+        finally:
+            objective.take(Path())  # the model may be measured again, in another dtype
 
     def estimate(self, path: Path, keeping: Keeping, tokens: int) -> Activations:
         """For a model that cannot be measured: every linear layer keeps its input and its output."""
@@ -246,4 +248,5 @@ class ActivationMeter:
         """The fastest first."""
         objective = self._objective
         chunked, fused = objective.head is not None, any(f.count for f in objective.transformed.fused_blocks)
-        return [Path(True, chunked, fused, few_scored, shares_prefixes=True), Path(chunked=chunked)]
+        padded = [Path(chunked=chunked, tiles_masks=tiles) for tiles in (objective.may_tile_masks, False)]
+        return [Path(True, chunked, fused, few_scored, shares_prefixes=True), *padded]

@@ -189,7 +189,7 @@ class _Comparison:
         )
         # In the order that sharing gives them, so that the labels of both line up.
         self.chosen = Prefixes.of(self.probe, [0, 2, 3, 4, 5], True, objective.feeds_whole).chosen.tolist()
-        self.expected = self.hidden(self.chosen)
+        self.own = self.expected = self.hidden(self.chosen)
         self.windows: list[int | None] = []
         # Our own blocks are for models whose code is known to depend on no length.
         self.is_known = any(fused.count for fused in objective.transformed.fused_blocks)
@@ -219,17 +219,22 @@ class _Comparison:
                 return True
         return False
 
-    def changes_in_tiles(self) -> bool:
-        if self.is_known:
-            return False
-        tiles = self.objective.transformed.tiles
-        planned, tiles.tokens = tiles.tokens, 5
+    def _differs_from(self, expected: Tensor) -> bool:
         try:
-            return relative_error(self.hidden(self.chosen), self.expected) > _TOLERANCE[self.objective.dtype]
+            return relative_error(self.hidden(self.chosen), expected) > _TOLERANCE[self.objective.dtype]
         except _REFUSALS as error:
             return bool(_refusal(error))
-        finally:
-            tiles.tokens = planned
+
+    def changes_in_tiles(self) -> bool:
+        tiles = self.objective.transformed.tiles
+        planned, tiles.tokens = tiles.tokens, 5
+        changes = not self.is_known and self._differs_from(self.own)
+        tiles.tokens = planned
+        return changes
+
+    def changes_with_tiled_masks(self) -> bool:
+        self.objective.take(replace(self.objective.path, tiles_masks=True))
+        return self._differs_from(self.own)
 
     def windows_seen(self) -> list[int | None]:
         return self.objective.last_packing.windows_seen if self.objective.last_packing else []
@@ -238,7 +243,7 @@ class _Comparison:
         objective = self.objective
         try:
             objective.set_packed(True)
-            self.expected, own = self.hidden(self.chosen), self.expected
+            self.expected = self.hidden(self.chosen)
         except _REFUSALS as error:
             return f"its attention cannot be replaced ({_refusal(error)})"
         self.windows = self.windows_seen()
@@ -254,7 +259,7 @@ class _Comparison:
         last = slice(len(self.probe[0][0]) - 1, None)
         if self.change([0, 2], [1, 2], last) > 1e-5:
             return "packed examples would affect each other"
-        if relative_error(self.expected, own) > _TOLERANCE[objective.dtype]:
+        if relative_error(self.expected, self.own) > _TOLERANCE[objective.dtype]:
             return "packed examples give other outputs than its own forward pass"
         return "its outputs depend on the length of the row" if self.depends_on_length() else None
 
@@ -277,6 +282,8 @@ def _unpacked(comparison: _Comparison, fault: str | None, any_rank: Callable[[bo
     """Falls back to padding, or to single examples. Returns the line that says so."""
     objective, name = comparison.objective, type(comparison.objective.model).__name__
     objective.set_packed(False)
+    if objective.may_tile_masks and any_rank(comparison.changes_with_tiled_masks()):
+        objective.take(replace(objective.path, tiles_masks=False))
     if any_rank(comparison.looks_ahead()):
         raise UserError(
             f"{name} is not a causal language model as configured: its outputs change with later tokens.",

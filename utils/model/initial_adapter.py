@@ -17,7 +17,7 @@ from utils.model.base_model import LoadedModel
 from utils.model.checkpoint_adapter import read_weights, trained_token_ids
 from utils.model.experts.peft_layout import from_peft, wrapper_names
 from utils.model.experts.stack import ADAPTER_SUFFIX, ExpertStack
-from utils.model.tensor_names import PublishedClass
+from utils.model.tensor_names import PeftRenaming
 from utils.settings import Settings
 from utils.settings.adapter_config import (
     find_adapter_tokenizer,
@@ -66,7 +66,17 @@ def _token_ids(folder: Path, module: str, count: int) -> list[int]:
     return listed
 
 
-def read_adapter(folder: Path, published: PublishedClass | None = None) -> InitialAdapter:
+def _with_loaded_names(stored: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+    """A factor may be stored under the name that its layer has in the model's files."""
+    renaming, modules = PeftRenaming(model), dict(model.named_modules())
+
+    def fits(key: str) -> bool:
+        return key.removeprefix(PEFT_PREFIX).partition(".lora_")[0].replace(".base_layer", "") in modules
+
+    return {key if ".lora_" not in key or fits(key) else renaming.loaded(key): t for key, t in stored.items()}
+
+
+def read_adapter(folder: Path, loaded: LoadedModel | None = None) -> InitialAdapter:
     """A PEFT adapter. Its keys may be those of the loaded model, or of the class that it is a part of."""
     files = (folder / f"adapter_model.{suffix}" for suffix in ("safetensors", "bin"))
     path = next((file for file in files if file.is_file()), None)
@@ -80,7 +90,9 @@ def read_adapter(folder: Path, published: PublishedClass | None = None) -> Initi
             "Fetch the adapter again.",
         ) from error
     tensors, token_rows = {}, {}
-    rename = published.our_name if published else str
+    rename = loaded.published.our_name if loaded and loaded.published else str
+    if loaded and not loaded.published:
+        stored = _with_loaded_names(stored, loaded.model)
     for key, tensor in stored.items():
         name = key.removeprefix(PEFT_PREFIX)
         if not name.endswith(tuple(_FACTORS)):  # there, it tells the adapters of one module apart
@@ -119,7 +131,7 @@ def read_initial(
 ) -> InitialAdapter:
     """A PEFT adapter or a checkpoint."""
     if not is_checkpoint(folder):
-        return _with_expert_layout(read_adapter(folder, loaded.published), loaded, stacks)
+        return _with_expert_layout(read_adapter(folder, loaded), loaded, stacks)
     weights, start = read_weights(folder), started_from(folder)
     earlier = read_initial(start, loaded, settings, stacks) if start else InitialAdapter(folder, {}, {})
     flat_rows = {name: weights.pop(name) for name in list(weights) if name.endswith(_CHECKPOINT_ROWS)}
@@ -144,7 +156,7 @@ def vocabulary_size(folder: Path, loaded: LoadedModel) -> int:
     if is_checkpoint(folder):  # its own new tokens follow from the flags
         start = started_from(folder)
         return vocabulary_size(start, loaded) if start else 0
-    adapter, embeddings = read_adapter(folder, loaded.published), loaded.model.get_input_embeddings()
+    adapter, embeddings = read_adapter(folder, loaded), loaded.model.get_input_embeddings()
     name = next(name for name, module in loaded.model.named_modules() if module is embeddings)
     # Without rows or a tokenizer to account for them, larger embeddings are another model's.
     has_tokens = adapter.token_rows or find_adapter_tokenizer(folder)

@@ -72,6 +72,15 @@ def float_matmul(codes: Tensor, matrix: Tensor) -> Tensor:
     return codes.float() @ matrix.float()
 
 
+def has_exact_int_matmul(device: torch.device) -> bool:
+    """A card without int8 refuses, and a CPU without VNNI may saturate its sums."""
+    codes = (torch.arange(64 * 256, device=device) % 253 - 126).to(torch.int8).view(64, 256)
+    try:
+        return torch.equal(int_matmul(codes, codes.T).float(), float_matmul(codes, codes.T))
+    except RuntimeError:
+        return False
+
+
 def _kernels() -> tuple[Any, Any]:
     from utils.model.kernels import int8
 

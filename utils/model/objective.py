@@ -12,6 +12,7 @@ from utils.data.batching.packing import MicroBatch
 from utils.machine.memory_plan import TILE_TOKENS, Keeping, Path
 from utils.model.attention.interface import PACKED_ATTENTION
 from utils.model.attention.layout import Packing
+from utils.model.attention.tiled_masks import TILED_MASKS
 from utils.model.loss import ChunkedHead, LogitTransform, score_labels, total_loss
 from utils.model.router_loss import RouterLoss, outputs_router_logits
 from utils.model.transforms.pipeline import TransformedModel
@@ -52,6 +53,7 @@ class Objective(nn.Module):
         self.last_router_loss: Tensor | None = None  # summed as the language loss is, without its coefficient
         self.last_packing: Packing | None = None
         self.tiles_mlps = True  # whether it may
+        self.tiles_masks = False
         self.attention_kernel: Any = None  # see `Packing.kernel`
         # transformers has no public way to read this.
         self.own_attention = model.config._attn_implementation
@@ -67,12 +69,16 @@ class Objective(nn.Module):
         return bool(self.one_by_one or self.length_limits or self.router_loss)
 
     @property
+    def may_tile_masks(self) -> bool:
+        return self.own_attention == "sdpa" and self.model.is_backend_compatible()
+
+    @property
     def path(self) -> Path:
         return Path(**{field.name: getattr(self, field.name) for field in fields(Path)})
 
     def take(self, path: Path) -> None:
-        self.set_packed(path.packed)
         vars(self).update(vars(path))
+        self.set_packed(path.packed)
 
     def follow(self, keeping: Keeping, device: str) -> None:
         self.blocks.recomputes = keeping.recomputes
@@ -80,7 +86,8 @@ class Objective(nn.Module):
         self.transformed.tiles.tokens = TILE_TOKENS[device] if keeping.tiled and self.tiles_mlps else None
 
     def set_packed(self, packed: bool) -> None:
-        self.model.set_attn_implementation(PACKED_ATTENTION if packed else self.own_attention)
+        padded = TILED_MASKS if self.tiles_masks else self.own_attention
+        self.model.set_attn_implementation(PACKED_ATTENTION if packed else padded)
         self.packed = packed
 
     def _inputs(self, batch: MicroBatch) -> dict[str, Any]:

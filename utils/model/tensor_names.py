@@ -65,6 +65,25 @@ def converts_in_loading(model: Any) -> bool:
     return any(isinstance(rule, WeightConverter) for rule in get_model_conversion_mapping(model))
 
 
+class PeftRenaming:
+    """PEFT puts an adapter's keys through the rules for the model's files, and some of those spoil a name
+    that is new already. Such a key has to be saved under its old name."""
+
+    def __init__(self, model: Any) -> None:
+        self._rules = [r for r in get_model_conversion_mapping(model) if isinstance(r, WeightRenaming)]
+
+    def loaded(self, key: str) -> str:
+        renamed = rename_source_key(key, self._rules, [])[0]
+        return key if key.endswith(renamed) else renamed
+
+    def stored(self, key: str) -> str:
+        if self.loaded(key) == key:
+            return key
+        backwards = [rule.reverse_transform() for rule in reversed(self._rules)]
+        ways = (rename_source_key(key, rules, [])[0] for rules in (backwards, *([r] for r in backwards)))
+        return next((old for old in ways if self.loaded(old) == key), key)
+
+
 def find_sources(model: Any, stored: Mapping[str, Tensor]) -> dict[str, StoredTensors]:
     """By the names in the model as it was loaded. `stored` may hold meta tensors."""
     rules, loaded, prefix = get_model_conversion_mapping(model), model.state_dict(), model.base_model_prefix

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from utils.model.initial_adapter import PEFT_PREFIX, WEIGHTS_NAME
-from utils.model.tensor_names import PublishedClass
+from utils.model.tensor_names import PeftRenaming, PublishedClass
 from utils.model.transforms.base import PeftAdapter
 from utils.model.transforms.pipeline import TransformedModel
 from utils.settings.adapter_config import CONFIG_NAME
@@ -28,7 +28,14 @@ def _for_class(adapter: PeftAdapter, published: PublishedClass) -> PeftAdapter:
 def gather_adapter(transformed: TransformedModel, keeps_tensors: bool) -> PeftAdapter:
     """Every rank calls this, for ZeRO-3's sake."""
     adapter, published = transformed.peft_adapter(keeps_tensors), transformed.loaded.published
-    return _for_class(adapter, published) if published else adapter
+    if published:
+        return _for_class(adapter, published)
+    renaming = PeftRenaming(transformed.model)
+
+    def stored(name: str) -> str:
+        return renaming.stored(PEFT_PREFIX + name).removeprefix(PEFT_PREFIX) if ".lora_" in name else name
+
+    return replace(adapter, tensors={stored(name): tensor for name, tensor in adapter.tensors.items()})
 
 
 def _base_model(name: str) -> dict[str, str]:

@@ -104,13 +104,15 @@ def running_engine(module: nn.Module, optimizer: torch.optim.AdamW | None, confi
     # ZeRO-3 then gathers a block at once. That spares most of its hooks, and a block's layers count on it
     # when they read each other's parameters.
     deepspeed.utils.set_z3_leaf_modules(module, list({type(block) for block in find_blocks(module)[1]}))
+    is_on_one_device = len({parameter.device for parameter in module.parameters()}) == 1
     with ExitStack() as hiding:
         if stage == 3:
             # It releases a block on seeing its input's gradient, and too early if that input needs none.
             make_model_gradient_checkpointing_compatible(module.get_submodule("model"))
         hiding.enter_context(_hiding_whole_frozen(module))
         engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
-        if stage < 3:  # only that one looks at the parameters again
+        # Only that stage looks at them again. transformers would take a table on the host for the model's device.
+        if stage < 3 and is_on_one_device:
             hiding.close()
         if optimizer and stage == 0:
             # The step reduces once its micro-batches are done, so that a rank can redo them on its own.

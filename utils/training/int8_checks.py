@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -13,6 +13,7 @@ from lora import WeightStorage, matmul
 from utils.data.examples import Examples
 from utils.model import int8
 from utils.model.transforms.eight_bit import EightBit, Int8Storage
+from utils.printable import listed
 from utils.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,7 @@ _TOKENS, _EXAMPLES = 512, 4
 # A layer's outputs are usually off by 1% to 2%, and the loss of so few tokens by 0.01 in either direction.
 _MOST_ERROR, _MOST_LOSS = 0.05, 0.03
 _ROUNDS = 8  # in which layers go back to 16 bits
-_TIMED_ROWS = {"cpu": 256, "cuda": 4096}
+_TIMED_ROWS = {"cpu": 512, "cuda": 4096}
 _MOST_NAMES = 5
 
 
@@ -71,28 +72,15 @@ def _choose_matmul(transform: EightBit, dtype: torch.dtype, device: torch.device
     arithmetic = transform.arithmetic
     layer = max(transform.layers.values(), key=lambda layer: layer.in_features * layer.out_features)
 
-    def codes(rows: int) -> Tensor:
-        return (
-            (torch.arange(rows * layer.in_features, device=device, dtype=torch.int32) % 253 - 126)
-            .view(rows, -1)
-            .char()
-        )
-
-    rows, weight = codes(_TIMED_ROWS[device.type]), codes(layer.out_features)
-    x, scales, times = rows.to(dtype), rows.new_ones(len(weight), dtype=arithmetic.dtype), {}
-    with suppress(RuntimeError):  # a card without int8 refuses, and some CPUs saturate their sums
-        few = rows[:32, :512].contiguous(), weight[:64, :512].contiguous().T
-        if torch.equal(int8.int_matmul(*few).float(), int8.float_matmul(*few)):
-            times[int8.int_matmul] = _seconds(
-                lambda: arithmetic.addmm(None, x.clone(), weight, scales, False, 1)
-            )
-    plain = weight.to(dtype).T
-    own = _seconds(lambda: matmul(x.clone(), plain))
-    if times.get(int8.int_matmul, torch.inf) > own:
-        arithmetic.matmul = int8.float_matmul
-        times[int8.float_matmul] = _seconds(
-            lambda: arithmetic.addmm(None, x.clone(), weight, scales, False, 1)
-        )
+    x = torch.ones(_TIMED_ROWS[device.type], layer.in_features, dtype=dtype, device=device)
+    weight = x.new_ones(layer.out_features, layer.in_features)
+    codes, scales = weight.to(torch.int8), x.new_ones(len(weight), dtype=arithmetic.dtype)
+    own, times = _seconds(lambda: matmul(x.clone(), weight.T)), {}
+    for candidate in [int8.int_matmul] * int8.has_exact_int_matmul(device) + [int8.float_matmul]:
+        arithmetic.matmul = candidate
+        times[candidate] = _seconds(lambda: arithmetic.addmm(None, x.clone(), codes, scales, False, 1))
+        if times[candidate] < own:
+            break
     arithmetic.matmul = min(times, key=times.__getitem__)
     return own / min(times.values())
 
@@ -127,12 +115,6 @@ def _use_originals(transform: EightBit, names: Sequence[str]) -> None:
         transform.storages[name].use_original(transform.layers[name].weight)
 
 
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:_MOST_NAMES]) + f", and {len(names) - _MOST_NAMES} more" * (
-        len(names) > _MOST_NAMES
-    )
-
-
 @torch.no_grad()
 def settle_int8(trainer: Trainer, examples: Examples, as_begun: Sequence[str] | None = None) -> list[str]:
     """Returns the layers that go back to their original weights. A resumed run has those `as_begun`."""
@@ -142,7 +124,7 @@ def settle_int8(trainer: Trainer, examples: Examples, as_begun: Sequence[str] | 
         log.info(
             "These layers stay unquantized, as %d does not divide their sizes: %s",
             int8.BLOCK,
-            _listed(transform.odd_layers),
+            listed(transform.odd_layers, _MOST_NAMES),
         )
     if not transform.layers:
         return []
@@ -157,7 +139,7 @@ def settle_int8(trainer: Trainer, examples: Examples, as_begun: Sequence[str] | 
     else:
         _use_originals(transform, sensitive := list(as_begun))
     if sensitive:
-        log.info("These layers are too sensitive for 8 bits, and stay unquantized: %s", _listed(sensitive))
+        log.info("These layers are too sensitive for 8 bits, and stay unquantized: %s", listed(sensitive, _MOST_NAMES))
     for storage in transform.storages.values():
         del storage.stored
     layers = (transform.layers[name] for name in sensitive)

@@ -198,9 +198,9 @@ class Trainer:
         return float(norm)
 
     def worst_batch(self, examples: Examples) -> MicroBatch:
-        """The longest examples, as many as the largest micro-batch could hold."""
-        longest_first = np.argsort(-examples.lengths, kind="stable")
-        lengths = examples.lengths[longest_first]
+        """As many of the examples that memory was planned for as the largest micro-batch could hold."""
+        chosen = np.array(self.planning.work.fullest)
+        lengths = examples.lengths[chosen]
         sizes = np.cumsum(lengths if self.objective.packed else np.full_like(lengths, lengths[0]))
         count = np.searchsorted(sizes, largest_batch(self.planning.work, self.plan), side="right")
-        return self.batch(examples, longest_first[: max(1, int(count))].tolist())
+        return self.batch(examples, chosen[: max(1, int(count))].tolist())

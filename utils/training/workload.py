@@ -100,7 +100,7 @@ def workloads(
     examples, held_out = data
     lengths, steps = examples.lengths, _steps(settings, examples, ranks)
     longest, largest = int(lengths.max()), max(steps, key=lambda step: int(lengths[step].sum()))
-    # A GPU must hold the batch of the longest examples, on which the plan is tried.
+    # A GPU must hold any micro-batch. A CPU plans for a real step, whose attention weights are fewer.
     others = np.argsort(-lengths, kind="stable")[:_EXAMPLES_SORTED] if device == "cuda" else largest
     company = list(dict.fromkeys([int(lengths.argmax()), *others.tolist()]))
 
@@ -115,6 +115,7 @@ def workloads(
             process_bytes=0,
             meter=scaled,
             path=path,
+            fullest=company,
             budget_is_given=bool(settings.max_tokens_per_micro_batch),
             saves_model=not (settings.eval_only or settings.save_adapter_only),
         )

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional as F
 
 from tests.model.test_kernels import assert_same
 from tests.tiny import PRECISIONS, error
@@ -12,6 +13,7 @@ from utils.machine import kernel_check
 from utils.model.attention import interface, layout, varlen
 from utils.model.attention.by_matmul import by_matmul
 from utils.model.attention.layout import AttentionOptions, Packing
+from utils.model.hollow import HollowAllocations
 
 CPU = torch.device("cpu")
 # The first position and the length of each branch.
@@ -44,7 +46,22 @@ def masked_softmax(inputs, positions, options):
     query, key, value = (t.double().repeat_interleave(4 // t.shape[1], dim=1).transpose(0, 1) for t in inputs)
     scores = query @ key.mT * options.scale
     scores = torch.tanh(scores / options.softcap) * options.softcap if options.softcap else scores
-    return (scores.masked_fill(~visible.to(query.device), -torch.inf).softmax(-1) @ value).transpose(0, 1)
+    scores = scores.masked_fill(~visible.to(query.device), -torch.inf)
+    if options.sinks is not None:
+        scores = torch.cat([scores, options.sinks.double().view(4, 1, 1).expand(-1, len(positions), 1)], -1)
+    return (scores.softmax(-1)[:, :, : len(positions)] @ value).transpose(0, 1)
+
+
+def stand_in(query, key, value, batch, options):
+    """A GPU's variable-length kernel: with fewer queries than keys, its mask is aligned with the last key."""
+    outputs = []
+    parts = query.split(batch.query_lengths), key.split(batch.key_lengths), value.split(batch.key_lengths)
+    for q, k, v in zip(*parts, strict=True):
+        mask = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(len(k) - len(q))
+        mask = mask.triu(len(k) - len(q) - (options.window or 9999) + 1)
+        heads_first = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
+        outputs.append(F.scaled_dot_product_attention(*heads_first, mask, scale=options.scale, enable_gqa=True))
+    return torch.cat(outputs, dim=2)[0].transpose(0, 1)
 
 
 @pytest.mark.parametrize(("device", "dtype"), PRECISIONS)
@@ -71,10 +88,32 @@ def test_only_the_scored_rows_attend(device, dtype, window, variable_length, mon
     )
     if variable_length:  # as on a GPU, with a kernel that any device has
         monkeypatch.setattr(layout, "GATHERED_KEYS", 700)
-        monkeypatch.setattr(interface, "choose_kernel", lambda *_: varlen.one_by_one)
+        monkeypatch.setattr(interface, "choose_kernel", lambda *_: stand_in)
         assert len(packing.sequences) > 2
     got = interface.attend(*inputs, packing, options)
     assert_same(got[rows], masked_softmax(inputs, positions, options)[rows], inputs, dtype, slack=1.5)
+
+
+@pytest.mark.parametrize(("device", "dtype"), PRECISIONS)
+def test_sinks_take_their_share_and_get_their_gradient(device, dtype):
+    positions = positions_of(ROWS["tree"])
+    inputs = random_inputs(len(positions), device, dtype, 2)
+    sinks = torch.tensor([-1.0, 0.5, 2, 4], device=device, requires_grad=True)
+    options = AttentionOptions(0.2, window=40, sinks=sinks)
+    got = interface.attend(*inputs, Packing(positions, torch.device(device)), options)
+    assert_same(got, masked_softmax(inputs, positions, options), [*inputs, sinks], dtype, slack=1.5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("options", [{"window": 600}, {"dropout": 0.1}, {"softcap": 2.0}, {}], ids=str)
+def test_memory_grows_with_the_length_and_not_with_its_square(options, dtype):
+    def peak(length):
+        inputs, packing = random_inputs(length, "cpu", dtype, 2), Packing(np.arange(length), CPU)
+        with HollowAllocations() as allocations:
+            interface.attend(*inputs, packing, AttentionOptions(0.2, **options)).sum().backward()
+        return allocations.peak(0, allocations.now)
+
+    assert peak(6144) < 2.1 * peak(3072)
 
 
 def test_gathered_keys_are_not_kept_for_the_backward_pass():
@@ -83,7 +122,7 @@ def test_gathered_keys_are_not_kept_for_the_backward_pass():
     with torch.autograd.graph.saved_tensors_hooks(
         lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor
     ):
-        varlen.attend(varlen.one_by_one, *inputs, Packing(positions, CPU), AttentionOptions(0.2))
+        varlen.attend(stand_in, *inputs, Packing(positions, CPU), AttentionOptions(0.2))
     assert 0 < sum(tensor.numel() for tensor in kept) <= sum(tensor.numel() for tensor in inputs)
 
 
@@ -149,7 +188,7 @@ def test_a_kernel_that_is_wrong_or_missing_fails_its_check():
     def passes(kernel, gathered):
         return interface.kernel_is_right(kernel, ((2, 8),) * 3, (False, gathered), torch.bfloat16, CPU)
 
-    assert passes(varlen.one_by_one, gathered=False) and passes(varlen.one_by_one, gathered=True)
+    assert passes(varlen.one_by_one, gathered=False) and passes(stand_in, gathered=True)
     assert not passes(leaking, gathered=False)
     assert passes(aligned_with_the_first_key, gathered=False) and not passes(
         aligned_with_the_first_key, gathered=True

@@ -11,7 +11,11 @@ from tests.model.families import make_family
 from tests.tiny import PRECISIONS, error
 from tests.transformed import transform
 from utils.cpu.prepack import prepacking_serves
-from utils.machine.memory_plan import GIB, Workload, make_plan, predict
+from dataclasses import replace
+from benchmarks.on_paper import PaperRun
+from utils.errors import UserError
+from utils.machine.memory_prediction import Peak, predict
+from utils.machine.report import GIB
 from utils.model.experts import grouped
 from utils.model.size import measure
 from utils.model.transforms import experts
@@ -121,11 +125,9 @@ def test_qwen3_30b_a3b_fits_a_24_gb_card_in_4_bits():
     config = transformers.Qwen3MoeConfig(
         hidden_size=2048, num_hidden_layers=48, num_attention_heads=32, num_key_value_heads=4, head_dim=128
     )
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    settings = Settings(model_name_or_path="model", lora_dim=16, load_in_4bit=True)
-    size, work = measure(transform(model, settings), 16), Workload("cuda", 2, 1, 2048, 512, 16384, GIB)
-    assert round(size.frozen / 1e8) == 305 and size.frozen_in_4bit > 0.97 * size.frozen
-    assert size.values_per_block > 8 * 3 * 768
-    plan = make_plan(size, work, settings, 23 * GIB, 64 * GIB)
-    assert 19 * GIB < predict(size, work, plan)[0] < 23 * GIB
+    run = PaperRun(config, Settings(model_name_or_path="model", lora_dim=16, load_in_4bit=True))
+    assert round(run.size.frozen / 1e8) == 305 and run.size.frozen_in_4bit > 0.97 * run.size.frozen
+    search = run.search([2048, *[512] * 15], 23, host_gib=64)
+    assert 19 * GIB < predict(run.size, search.work, search.best()).device < 23 * GIB
+    with pytest.raises(UserError, match=r"at least 5\d.\d GiB of host memory"):  # to fuse the experts
+        replace(search, limit=Peak(23 * GIB, 32 * GIB)).best()

@@ -1,0 +1,165 @@
+"""--load_in_8bit: its matmuls against float64, its kernels in Triton's interpreter, and whole runs."""
+
+import importlib.util
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests import reference
+from tests.resuming import assert_identical
+from tests.runs import command, export_here, logged, stop_in, train_here, train_on_two_ranks
+from tests.tiny import PRECISIONS, error, write_model
+from utils.errors import UserError
+from utils.model import int8
+from utils.training import int8_checks
+
+RECIPE = ["--lora_dim", 4, "--only_optimize_lora", "--max_steps", 6, "--learning_rate", 2e-2]
+RECIPE += ["--per_device_train_batch_size", 4, "--load_in_8bit"]
+
+
+def with_outliers(rows, width, device):
+    x = torch.randn(rows, width, device=device)
+    x[:, ::97] *= 60
+    return x
+
+
+@pytest.mark.parametrize(("device", "dtype"), PRECISIONS)
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("start", ["nothing", "bias", "matrix"])
+def test_a_matmul_with_outliers_is_within_two_percent(start, backward, device, dtype, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setitem(int8.INT8_ROWS, device, 20)
+    weight = torch.randn(192, 320, device=device) / 20
+    matrix = weight if backward else weight.T
+    x = with_outliers(45, len(matrix), device).to(dtype)
+    shape = {"nothing": None, "bias": (matrix.shape[1],), "matrix": (45, matrix.shape[1])}[start]
+    given, beta = shape and torch.randn(shape, device=device, dtype=dtype) * 5, 0.5 if start == "matrix" else 1
+    want = x.double() @ matrix.double() + (0 if given is None else beta * given.double())
+    codes, scales = int8.quantize_matrix(weight)
+    arithmetic = int8.Int8Arithmetic(dtype, torch.device(device))
+    arithmetic.matmul = int8.int_matmul if int8.has_exact_int_matmul(x.device) else int8.float_matmul
+    got = arithmetic.addmm(given, x, codes, scales.to(arithmetic.dtype), backward, beta)
+    assert got.dtype == dtype and error(got, want) < 0.02
+    assert error(int8.matrix_values(codes, scales), weight) < 0.01
+
+
+def test_an_input_is_quantized_anew_once_it_changes_and_a_nan_stays_one():
+    codes, scales = int8.quantize_matrix(weight := torch.randn(64, 64))
+    arithmetic, x = int8.Int8Arithmetic(torch.float32, torch.device("cpu")), torch.randn(3, 64)
+    arithmetic.matmul = int8.float_matmul
+    arithmetic.addmm(None, x, codes, scales, False, 1)
+    x.neg_()[1], x[2, 5] = 0, torch.nan
+    got = arithmetic.addmm(None, x, codes, scales, False, 1)
+    assert error(got[0], x[0] @ weight.T) < 0.02 and not got[1].any() and got[2].isnan().all()
+
+
+INTERPRETED = """
+import torch
+from utils.model import int8
+from utils.model.kernels import int8 as kernels
+
+assert int8.kernels_are_right(torch.float16, torch.device("cpu"))
+x, turn = torch.randn(3, 2112).half(), int8.rotation(torch.float32, torch.device("cpu"))
+x[1], x[2, 70] = 0, torch.nan
+codes, scales = kernels.quantize_rows(x, None, turn)
+kernels.rescale(codes.int(), scales, None, turn, out := torch.full_like(x, torch.nan), 0)
+assert (out[0] - x[0]).norm() < 0.01 * x[0].norm() and not out[1].any() and out[2].isnan().all()
+"""
+
+
+TRITON = Path(sys.prefix, "triton")  # where tests/run.sh puts it, if torch came without
+
+
+@pytest.mark.skipif(not (TRITON.is_dir() or importlib.util.find_spec("triton")), reason="needs Triton")
+def test_the_kernels_in_tritons_interpreter():
+    done = command("-c", INTERPRETED, env={"TRITON_INTERPRET": "1", "PYTHONPATH": str(TRITON)})
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_kernels_pass_their_start_up_check(dtype):
+    assert int8.kernels_are_right(dtype, torch.device("cuda"))
+
+
+@pytest.mark.parametrize(("architecture", "dtype"), [("opt", "bf16"), ("gpt2", "fp32"), ("llama", "fp16")])
+def test_it_learns_as_16_bits_do_and_saves_the_original_weights(architecture, dtype, flags, data_folder, tmp_path):
+    sizes = {"num_key_value_heads": 4, "intermediate_size": 128} if architecture == "llama" else {}
+    base, out = write_model(tmp_path / "base", architecture, **sizes), tmp_path / "out"
+    flags += ["--model_name_or_path", base, "--dtype", dtype]
+    exact = train_here(*flags, *RECIPE[:-1], "--output_dir", tmp_path / "exact")["evaluations"]
+    summary = train_here(*flags, *RECIPE, "--gradient_checkpointing")
+    assert summary["shared_prefixes"] and summary["unquantized_layers"] == []
+    assert 0 < abs(summary["evaluations"][0]["loss"] - exact[0]["loss"]) < 0.01
+    rows = reference.read_rows(base, data_folder)[1]
+    saved = reference.mean_loss(reference.load(out), rows).item()
+    assert saved == pytest.approx(exact[-1]["loss"], abs=0.01) and saved < exact[0]["loss"] - 0.1
+    merged = reference.with_adapter(base, out / "adapter", False).merge_and_unload().state_dict()
+    assert max(error(value, merged[name]) for name, value in reference.load(out).state_dict().items()) < 1e-6
+
+
+@pytest.fixture(scope="module")
+def sensitive_folder(tmp_path_factory):
+    """One input feature of a layer is huge and has no weight, so its error swamps all the others."""
+    folder = write_model(tmp_path_factory.mktemp("sensitive"))
+    model = reference.load(folder)
+    block = model.model.decoder.layers[1]
+    block.final_layer_norm.bias.data[3], block.fc1.weight.data[:, 3] = 3000, 0
+    model.save_pretrained(folder)
+    return folder
+
+
+def test_a_sensitive_layer_stays_exact_also_on_resuming(flags, sensitive_folder, tmp_path, caplog, monkeypatch):
+    flags += [*RECIPE, "--model_name_or_path", sensitive_folder, "--learning_rate", 1e-4]
+    with caplog.at_level("INFO"):
+        summary = train_here(*flags, "--output_dir", tmp_path / "whole")
+    assert summary["unquantized_layers"] == ["model.decoder.layers.1.fc1"]
+    assert "too sensitive for 8 bits, and stay unquantized: model.decoder.layers.1.fc1" in caplog.text
+    stop_in(3, *flags, "--save_steps", 6)
+    monkeypatch.setattr(int8_checks, "_MOST_ERROR", 0)
+    train_here(*flags, "--save_steps", 6)
+    assert_identical(tmp_path / "out", tmp_path / "whole")
+    export_here(tmp_path / "out/checkpoints/step-000006", "--output_dir", tmp_path / "exported")
+    got, want = (load_file(tmp_path / name / "model.safetensors") for name in ("exported", "whole"))
+    assert all(torch.equal(got[name], want[name]) for name in want)
+
+
+def test_layers_go_back_until_the_loss_is_right(flags, sensitive_folder, monkeypatch):
+    monkeypatch.setattr(int8_checks, "_MOST_ERROR", torch.inf)
+    monkeypatch.setattr(int8_checks, "_MOST_LOSS", 0.01)
+    layers = train_here(*flags, *RECIPE, "--model_name_or_path", sensitive_folder)["unquantized_layers"]
+    assert len(layers) == 2 and layers[0] == "model.decoder.layers.1.fc1"
+
+
+def test_without_int8_matmuls_it_says_so_and_gives_the_same(flags, tmp_path, monkeypatch, caplog):
+    def refuse(*_):
+        raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
+
+    train_here(*flags, *RECIPE, "--output_dir", tmp_path / "usual")
+    monkeypatch.setattr(torch, "_int_mm", refuse)
+    caplog.clear()
+    train_here(*flags, *RECIPE)
+    assert "only save memory" in caplog.text
+    assert logged(tmp_path / "out", "loss") == logged(tmp_path / "usual", "loss")
+
+
+def test_two_ranks_under_zero_match_one(flags, sensitive_folder, tmp_path):
+    flags += [*RECIPE, "--model_name_or_path", sensitive_folder, "--learning_rate", 1e-4]
+    layouts = [[*flags, "--zero_stage", n, "--output_dir", tmp_path / str(n)] for n in (2, 3)]
+    train_on_two_ranks([[*layout, "--per_device_train_batch_size", 2] for layout in layouts], tmp_path)
+    one = train_here(*flags)
+    for folder in (tmp_path / "2", tmp_path / "3"):
+        assert logged(folder, "loss") == pytest.approx(logged(tmp_path / "out", "loss"), rel=1e-3)
+        assert json.loads((folder / "summary.json").read_text())["unquantized_layers"] == one["unquantized_layers"]
+
+
+@pytest.mark.parametrize(
+    ("more", "complaint"), [([], "needs LoRA"), (["--lora_dim", 4, "--load_in_4bit"], "both given")]
+)
+def test_flags_that_do_not_go_with_it_are_refused(more, complaint, flags):
+    with pytest.raises(UserError, match=complaint):
+        train_here(*flags, "--load_in_8bit", *more)
