@@ -70,7 +70,9 @@ def bytes_per_token(lengths: list[int]) -> None:
         meters.append(
             ActivationMeter(transform(build_meta_model(config, settings), settings), torch.bfloat16, device)
         )
-    path = Path(packed=True, chunked=True, fused_blocks=True, scored_last_block=True)  # so that both blocks run
+    path = Path(
+        packed=True, chunked=True, fused_blocks=True, scored_last_block=True
+    )  # so that both blocks run
     print(
         "| KiB a token: kept by a block, and its peak | Computed | Hollow | Hollow, for a GPU |\n"
         + "| --- " * 4

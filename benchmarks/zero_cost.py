@@ -35,7 +35,7 @@ def _held_bytes() -> int:
 
 
 def _watch_steps() -> None:
-    """Reports the last step: what is held when its gradient is whole, and what was sent since the one before."""
+    """Reports what is held once the last step has its gradient, and what that step sent."""
     import deepspeed
     import torch
 
@@ -83,7 +83,11 @@ def _stock(model_folder: str, stage: int) -> None:
 def _measure(arguments: list[str]) -> tuple[int, int]:
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "CUDA_VISIBLE_DEVICES": "",
+        "DS_ACCELERATOR": "cpu",
+    }
     command = [sys.executable, *launcher, "-m", "benchmarks.zero_cost", "--rank_of", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=ROOT, check=False)
     rows = [line.split()[1:] for line in done.stdout.splitlines() if line.startswith(_MARK)]

@@ -60,7 +60,7 @@ def test_a_long_example_takes_each_step_only_when_it_must():
     plans = [replace(search, limit=Peak(gib * GIB // 4, 2**50)).best() for gib in range(480, 31, -1)]
     steps = ("recomputes", "checkpointed_blocks", "tiled", "host_inputs", "host_embeddings", "offload")
     firsts = [next(n for n, plan in enumerate(plans) if getattr(plan, step)) for step in steps]
-    assert 0 < firsts[0] and firsts == sorted(set(firsts))
+    assert firsts[0] > 0 and firsts == sorted(set(firsts))
     on_host = predict(search.size, search.work, plans[firsts[4] - 1]).host
     assert plans[firsts[4] - 1].host_inputs * 20000 * 4096 * 2 < on_host
     with pytest.raises(UserError, match="of host memory"):
@@ -83,7 +83,9 @@ def test_zero_3_gathers_only_what_it_must():
 
 
 def test_8_bits_take_little_more_than_half_the_frozen_memory():
-    searches = [search_for(f"--lora_dim 16 --only_optimize_lora {more}", 8) for more in ("--load_in_8bit", "")]
+    searches = [
+        search_for(f"--lora_dim 16 --only_optimize_lora {more}", 8) for more in ("--load_in_8bit", "")
+    ]
     eight, sixteen = (frozen_bytes(each.size, each.work, each.best()) for each in searches)
     assert eight <= 0.55 * sixteen
 
@@ -129,7 +131,9 @@ def test_a_cpu_prepacks_only_with_room_to_spare_and_pays_for_it_in_tokens():
     assert tight.prepacked_if_roomy(plan) == plan
     faster = roomy.prepacked_if_roomy(plan)
     assert faster.prepacked and faster.tokens < plan.tokens
-    assert predict(tight.size, tight.work, faster).device < 1.05 * predict(tight.size, tight.work, plan).device
+    assert (
+        predict(tight.size, tight.work, faster).device < 1.05 * predict(tight.size, tight.work, plan).device
+    )
 
 
 def test_evaluation_stays_within_what_training_was_planned_for():

@@ -37,7 +37,10 @@ def test_a_matmul_with_outliers_is_within_two_percent(start, backward, device, d
     matrix = weight if backward else weight.T
     x = with_outliers(45, len(matrix), device).to(dtype)
     shape = {"nothing": None, "bias": (matrix.shape[1],), "matrix": (45, matrix.shape[1])}[start]
-    given, beta = shape and torch.randn(shape, device=device, dtype=dtype) * 5, 0.5 if start == "matrix" else 1
+    given, beta = (
+        shape and torch.randn(shape, device=device, dtype=dtype) * 5,
+        0.5 if start == "matrix" else 1,
+    )
     want = x.double() @ matrix.double() + (0 if given is None else beta * given.double())
     codes, scales = int8.quantize_matrix(weight)
     arithmetic = int8.Int8Arithmetic(dtype, torch.device(device))
@@ -87,7 +90,9 @@ def test_the_kernels_pass_their_start_up_check(dtype):
 
 
 @pytest.mark.parametrize(("architecture", "dtype"), [("opt", "bf16"), ("gpt2", "fp32"), ("llama", "fp16")])
-def test_it_learns_as_16_bits_do_and_saves_the_original_weights(architecture, dtype, flags, data_folder, tmp_path):
+def test_it_learns_as_16_bits_do_and_saves_the_original_weights(
+    architecture, dtype, flags, data_folder, tmp_path
+):
     sizes = {"num_key_value_heads": 4, "intermediate_size": 128} if architecture == "llama" else {}
     base, out = write_model(tmp_path / "base", architecture, **sizes), tmp_path / "out"
     flags += ["--model_name_or_path", base, "--dtype", dtype]
@@ -113,7 +118,9 @@ def sensitive_folder(tmp_path_factory):
     return folder
 
 
-def test_a_sensitive_layer_stays_exact_also_on_resuming(flags, sensitive_folder, tmp_path, caplog, monkeypatch):
+def test_a_sensitive_layer_stays_exact_also_on_resuming(
+    flags, sensitive_folder, tmp_path, caplog, monkeypatch
+):
     flags += [*RECIPE, "--model_name_or_path", sensitive_folder, "--learning_rate", 1e-4]
     with caplog.at_level("INFO"):
         summary = train_here(*flags, "--output_dir", tmp_path / "whole")
@@ -154,7 +161,10 @@ def test_two_ranks_under_zero_match_one(flags, sensitive_folder, tmp_path):
     one = train_here(*flags)
     for folder in (tmp_path / "2", tmp_path / "3"):
         assert logged(folder, "loss") == pytest.approx(logged(tmp_path / "out", "loss"), rel=1e-3)
-        assert json.loads((folder / "summary.json").read_text())["unquantized_layers"] == one["unquantized_layers"]
+        assert (
+            json.loads((folder / "summary.json").read_text())["unquantized_layers"]
+            == one["unquantized_layers"]
+        )
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,9 @@ def test_adapters_and_a_routers_loss_with_the_embeddings_on_the_host(name, devic
     model = three_blocks(name)
     want = gradient_of(objective_of(model, device, lora_dim=4), Keeping(), device)
     objective = objective_of(model, device, host_embeddings=True, lora_dim=4)
-    assert objective.model.get_input_embeddings().weight.is_cpu and objective.transformed.host_embeddings.table
+    assert (
+        objective.model.get_input_embeddings().weight.is_cpu and objective.transformed.host_embeddings.table
+    )
     for step, keeping in STEPS.items():
         assert error(gradient_of(objective, keeping, device), want) < 1e-5, step
 
@@ -124,7 +126,9 @@ def test_the_padded_path_makes_its_masks_a_tile_at_a_time(monkeypatch):
     model.set_attn_implementation("sdpa")
     objective = objective_of(model, "cpu")
     assert objective.tiles_masks and not objective.packed
-    monkeypatch.setattr(tiled_masks, "sdpa_mask", lambda **given: shapes.append(mask := sdpa(**given)) or mask)
+    monkeypatch.setattr(
+        tiled_masks, "sdpa_mask", lambda **given: shapes.append(mask := sdpa(**given)) or mask
+    )
     assert error(gradient_of(objective, Keeping(), "cpu"), want) < 1e-5
     assert max(mask.shape[2] for mask in shapes if mask is not None) == 7
 

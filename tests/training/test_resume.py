@@ -127,7 +127,9 @@ def test_the_memory_plan_is_reused_while_it_fits(flags, out, tmp_path, monkeypat
     assert train_here(*flags)["memory_plan"]["tokens"] == 60
     assert_identical(out, tmp_path / "whole")
     working, too_much = memory_prediction.working_bytes, memory_prediction.Peak(2**50, 0)
-    monkeypatch.setattr(memory_prediction, "working_bytes", lambda *a: too_much if a[2].tokens == 60 else working(*a))
+    monkeypatch.setattr(
+        memory_prediction, "working_bytes", lambda *a: too_much if a[2].tokens == 60 else working(*a)
+    )
     assert train_here(*flags, "--output_dir", tmp_path / "other")["memory_plan"]["tokens"] != 60
 
 

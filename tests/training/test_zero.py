@@ -10,7 +10,9 @@ from tests.tiny import error, write_model
 from utils.training.trainer import Trainer
 
 LAYOUTS = ["1", "2", "3", "2 --offload", "3 --offload"]
-each_layout = pytest.mark.parametrize("layout", [["--dtype", "bf16", "--zero_stage", *x.split()] for x in LAYOUTS], ids=LAYOUTS)
+each_layout = pytest.mark.parametrize(
+    "layout", [["--dtype", "bf16", "--zero_stage", *x.split()] for x in LAYOUTS], ids=LAYOUTS
+)
 
 
 @each_layout
@@ -19,7 +21,9 @@ def test_small_updates_reach_weights_that_bf16_cannot_hold(layout, flags, tmp_pa
     start = {name: tensor * 1.001 for name, tensor in load_file(path).items()}
     save_file(start, path, {"format": "pt"})
     dtypes, finish = set(), Trainer.finish
-    monkeypatch.setattr(Trainer, "finish", lambda *a: dtypes.update(p.dtype for p in a[0].parameters) or finish(*a))
+    monkeypatch.setattr(
+        Trainer, "finish", lambda *a: dtypes.update(p.dtype for p in a[0].parameters) or finish(*a)
+    )
     train_here(*flags, *layout, "--model_name_or_path", path.parent, "--learning_rate", 1e-6)
     assert dtypes == {torch.bfloat16}
     name = "model.decoder.layers.0.fc2.weight"
@@ -59,7 +63,9 @@ def test_it_resumes_exactly_and_keeps_the_best(layout, flags, tmp_path):
 @each_layout
 def test_a_gradient_that_is_not_finite_skips_its_step(layout, flags, tmp_path, monkeypatch):
     backward, weights = Trainer.backward, iter([1, torch.nan, 1, 1])
-    monkeypatch.setattr(Trainer, "backward", lambda self, b, w, last: backward(self, b, w * next(weights), last))
+    monkeypatch.setattr(
+        Trainer, "backward", lambda self, b, w, last: backward(self, b, w * next(weights), last)
+    )
     assert train_here(*flags, *layout, "--max_steps", 4)["skipped_steps"] == 1
     assert all(tensor.isfinite().all() for tensor in weights_in(tmp_path / "out").values())
 

@@ -17,7 +17,8 @@ from typing import Any
 import psutil
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = 1, -1, -3, -4
-KERNELS_CACHED = 512
+KERNELS_CACHED, KERNELS_FOR_EXPERTS = 128, 512
+_KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 _OVERSHOOT = 1.3  # by which the heap may outgrow the plan between two checks
 _SECONDS_BETWEEN_CHECKS = 0.02
 _FILE_MAPS = Path("/proc/self/map_files")
@@ -34,9 +35,15 @@ def configure_host_allocator() -> None:
     """Call this before torch is imported."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large tensors on the host
     # Each new shape leaves a CPU kernel in these caches, and a thousand of them pin gigabytes of heap.
-    # A mixture of experts goes through some hundreds in every layer.
-    for cache_size in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    for cache_size in _KERNEL_CACHES:
         os.environ.setdefault(cache_size, str(KERNELS_CACHED))
+
+
+def cache_kernels_for_experts() -> None:
+    """They go through some hundreds in every layer. Call this before the first of torch's CPU kernels."""
+    for cache_size in _KERNEL_CACHES:
+        if os.environ.get(cache_size) == str(KERNELS_CACHED):
+            os.environ[cache_size] = str(KERNELS_FOR_EXPERTS)
 
 
 def keep_freed_host_memory() -> None:
@@ -72,8 +79,8 @@ def keep_within(planned_bytes: int, limit_bytes: int) -> Callable[..., None] | N
         if time.monotonic() - checked > _SECONDS_BETWEEN_CHECKS:
             if process.memory_info().rss > most:
                 trim_heap()
-                # Where the plan was too low, trimming at every block would only fault the pages in again.
-                most = max(most, min(1.08 * process.memory_info().rss, 0.85 * limit_bytes))
+                # The pages are faulted in again, which is slow. So a heap that keeps needing more gets it.
+                most = min(max(1.01 * most, 1.08 * process.memory_info().rss), 0.85 * limit_bytes)
             checked = time.monotonic()
 
     return trim_if_over

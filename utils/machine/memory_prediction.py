@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from utils.cpu.heap import KERNELS_CACHED
+from utils.cpu.heap import KERNELS_CACHED, KERNELS_FOR_EXPERTS
 from utils.machine.memory_plan import (
     BUCKET_ELEMENTS,
     INT8_ROWS,
@@ -115,7 +115,7 @@ def working_bytes(size: ModelSize, work: Workload, plan: MemoryPlan) -> Peak:
     slack = _FRAGMENTATION if on_gpu or value == 4 else _ONEDNN_FRAGMENTATION
     slack *= _ROUTED_FRAGMENTATION if size.largest_experts and not on_gpu else 1
     # Those of a CPU's 16-bit matmuls: six for each tile of attention, and as many as there are for experts.
-    kernels = KERNELS_CACHED if size.largest_experts else min(KERNELS_CACHED, 6 * work.longest // 128)
+    kernels = KERNELS_FOR_EXPERTS if size.largest_experts else min(KERNELS_CACHED, 6 * work.longest // 128)
     return Peak(int(peak * slack) + kernels * _KERNEL_BYTES * (value == 2 and not on_gpu), activations.host)
 
 

@@ -15,6 +15,7 @@ from transformers import (
     PretrainedConfig,
 )
 
+from utils.cpu.heap import cache_kernels_for_experts
 from utils.errors import UserError
 from utils.hub import require_hub_file
 from utils.model import model_folder
@@ -120,6 +121,8 @@ def load_config(settings: Settings) -> PretrainedConfig:
         _require_causal(name, config, settings.trust_remote_code)
         if Path(name).is_dir() and settings.preview_data is None:
             model_folder.require_weights(Path(name), getattr(config, "transformers_weights", None))
+    if any("expert" in key and value for key, value in vars(config.get_text_config()).items()):
+        cache_kernels_for_experts()
     if settings.dropout is not None and not set_dropout(config, settings.dropout):
         _log.warning("--dropout does nothing: this model has no dropout rate.")
     return config

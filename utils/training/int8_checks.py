@@ -139,7 +139,10 @@ def settle_int8(trainer: Trainer, examples: Examples, as_begun: Sequence[str] | 
     else:
         _use_originals(transform, sensitive := list(as_begun))
     if sensitive:
-        log.info("These layers are too sensitive for 8 bits, and stay unquantized: %s", listed(sensitive, _MOST_NAMES))
+        log.info(
+            "These layers are too sensitive for 8 bits, and stay unquantized: %s",
+            listed(sensitive, _MOST_NAMES),
+        )
     for storage in transform.storages.values():
         del storage.stored
     layers = (transform.layers[name] for name in sensitive)

@@ -60,7 +60,9 @@ def stand_in(query, key, value, batch, options):
         mask = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(len(k) - len(q))
         mask = mask.triu(len(k) - len(q) - (options.window or 9999) + 1)
         heads_first = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
-        outputs.append(F.scaled_dot_product_attention(*heads_first, mask, scale=options.scale, enable_gqa=True))
+        outputs.append(
+            F.scaled_dot_product_attention(*heads_first, mask, scale=options.scale, enable_gqa=True)
+        )
     return torch.cat(outputs, dim=2)[0].transpose(0, 1)
 
 

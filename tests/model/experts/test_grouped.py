@@ -1,23 +1,22 @@
 """Grouped experts with adapters, against the model's own experts on merged weights."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.on_paper import PaperRun
 from tests.model.families import make_family
 from tests.tiny import PRECISIONS, error
 from tests.transformed import transform
 from utils.cpu.prepack import prepacking_serves
-from dataclasses import replace
-from benchmarks.on_paper import PaperRun
 from utils.errors import UserError
 from utils.machine.memory_prediction import Peak, predict
 from utils.machine.report import GIB
 from utils.model.experts import grouped
-from utils.model.size import measure
 from utils.model.transforms import experts
 from utils.model.transforms.base import Placement
 from utils.settings import Settings
