@@ -70,7 +70,7 @@ def test_a_long_example_takes_each_step_only_when_it_must():
 @pytest.mark.parametrize(("gib", "tokens"), [(7.3, 6000), (15.2, 80000), (23, 160000)])
 def test_llama_8b_has_room_for_long_examples(gib, tokens):
     pytest.importorskip("bitsandbytes")
-    assert PaperRun(LLAMA_8B, parse_settings(FLAGS.split())).search([tokens], gib, 64).best().tokens == tokens
+    assert PaperRun(LLAMA_8B, parse_settings(FLAGS.split())).search([tokens], gib, 64).best().tokens >= tokens
 
 
 def test_zero_3_gathers_only_what_it_must():

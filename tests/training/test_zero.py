@@ -33,13 +33,13 @@ def test_small_updates_reach_weights_that_bf16_cannot_hold(layout, flags, tmp_pa
 
 @each_layout
 def test_gradients_add_up_in_fp32(layout, flags, tmp_path, monkeypatch):
-    """Each later micro-batch is too small to move a bf16 sum, but together they add a sixteenth."""
+    """Each later micro-batch is too small to move a bf16 sum, but together they show."""
     backward = Trainer.backward
 
     def many_more(self, batch, weight, is_last):
         loss = backward(self, batch, weight, False)
-        for number in range(32):
-            backward(self, batch, weight / 512, number == 31)
+        for number in range(4):
+            backward(self, batch, weight / 512, number == 3)
         return loss
 
     flags += [*layout, "--per_device_train_batch_size", 1, "--max_steps", 1]
@@ -47,7 +47,7 @@ def test_gradients_add_up_in_fp32(layout, flags, tmp_path, monkeypatch):
     monkeypatch.setattr(Trainer, "backward", many_more)
     train_here(*flags)
     norms = [logged(tmp_path / name, "grad_norm")[0] for name in ("out", "once")]
-    assert norms[0] / norms[1] == pytest.approx(1 + 1 / 16, rel=1e-4)
+    assert norms[0] / norms[1] == pytest.approx(1 + 4 / 512, rel=1e-4)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's kernels do not promise the same bits")

@@ -109,7 +109,12 @@ def _weights(query: Tensor, key: Tensor, tile: _Tile, options: AttentionOptions)
     if options.sinks is None:
         return scores.softmax(-1)
     sinks = options.sinks.to(scores.dtype).repeat_interleave(len(tile.mask)).view(len(scores), -1, 1)
-    return torch.cat([scores, sinks], dim=-1).softmax(-1)[:, :, :-1].contiguous()
+    return torch.cat([scores, sinks], dim=-1).softmax(-1)
+
+
+def _of_keys(weights: Tensor, options: AttentionOptions) -> Tensor:
+    """Without the sink's column."""
+    return weights if options.sinks is None else weights[:, :, :-1].contiguous()
 
 
 class _Attention(torch.autograd.Function):
@@ -128,7 +133,8 @@ class _Attention(torch.autograd.Function):
             rows = _rows(queries, tile)
             weights = _weights(rows, tile.take(key), tile, options)
             dropped = F.dropout(weights, options.dropout) if options.dropout else None
-            _write(outputs, tile, torch.bmm(weights if dropped is None else dropped, tile.take(value)))
+            used = _of_keys(weights if dropped is None else dropped, options)
+            _write(outputs, tile, torch.bmm(used, tile.take(value)))
             if any(ctx.needs_input_grad):
                 saved += [rows, weights if weights.shape[-1] <= most_keys else None]
                 saved.append(None if ctx.random else dropped)
@@ -151,17 +157,21 @@ class _Attention(torch.autograd.Function):
                 weights = _weights(rows, keys, tile, options) if weights is None else weights
                 dropped = F.dropout(weights, options.dropout) if ctx.random else dropped
                 d_scores = torch.bmm(d_out, tile.take(value).mT)
+                d_scores = d_scores if options.sinks is None else F.pad(d_scores, (0, 1))
                 if dropped is None:
                     d_scores = torch.ops.aten._softmax_backward_data(d_scores, weights, -1, weights.dtype)
                 else:
                     d_scores.mul_(dropped).addcmul_(weights, d_scores.sum(-1, keepdim=True), value=-1)
-                if d_sinks is not None:  # a softmax's gradients add up to 0
-                    d_sinks -= d_scores.view(len(d_sinks), -1).sum(1, dtype=sum_dtype)
+                if d_sinks is not None:
+                    d_sinks += d_scores[:, :, -1].reshape(len(d_sinks), -1).sum(1, dtype=sum_dtype)
+                d_scores = _of_keys(d_scores, options)
                 if options.softcap:
                     d_scores /= torch.bmm(rows, keys.mT).div_(options.softcap).cosh_().square_()
                 _write(d_queries, tile, torch.bmm(d_scores, keys))
                 tile.add_to(d_key, torch.bmm(d_scores.mT, rows))
-                tile.add_to(d_value, torch.bmm((weights if dropped is None else dropped).mT, d_out))
+                tile.add_to(
+                    d_value, torch.bmm(_of_keys(weights if dropped is None else dropped, options).mT, d_out)
+                )
         d_key, d_value = (
             total.transpose(0, 1).to(grad.dtype, memory_format=torch.contiguous_format)
             for total in (d_key.mul_(options.scale), d_value)
