@@ -204,7 +204,7 @@ def test_the_gpu_suite_goes_on_after_a_failing_stage(tmp_path):
     assert parse_options(flags("shared", 2)).lengths == "system_prompt"
     assert parse_options(flags("small_steps", 2)).examples_per_step == 16
     assert parse_options(flags("int8", 2)).product_flags == ["--load_in_8bit", ""]
-    assert parse_options(flags("long", 2)).max_seq_len == 80000
+    assert "--memory_limit_gb" in flags("long", 2)
 
 
 def test_the_runner_of_contenders_does_not_import_torch():

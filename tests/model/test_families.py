@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoTokenizer
 
 from tests.model.families import FAMILIES, PADDED, load, own_losses, write_family
 from tests.runs import logged, train_here, train_on_two_ranks
@@ -74,7 +74,11 @@ def test_it_trains_merges_and_loads_in_peft(family, rank, replies, tmp_path):
         assert all(tensor.any() for tensor in load_file(out / "adapter/adapter_model.safetensors").values())
         modules, parameters = adapted_names(out)
         assert not modules & {"router", "gate", "dt_proj"}
-        assert bool(parameters) == (family not in ("phi3", "mamba2", "mistral3"))
+        # Before transformers gave LongCat's experts its usual interface, they got no adapters.
+        is_unusual = family == "longcat_flash" and not any(
+            hasattr(m, "is_transposed") for m in model.modules()
+        )
+        assert bool(parameters) == (family not in ("phi3", "mamba2", "mistral3") and not is_unusual)
         return
     total, language, _ = own_losses(model, examples)
     total.backward()
@@ -151,3 +155,15 @@ def test_two_ranks_match_one_under_every_zero_stage(replies, tmp_path):
         for key in ("loss", "grad_norm", "router_loss"):
             assert logged(two, key) == pytest.approx(logged(one, key), rel=1e-4)
         assert error(*(load(folder)(torch.arange(3, 30)[None]).logits for folder in (two, one))) < 1e-3
+
+
+@pytest.mark.skipif("laguna" not in CONFIG_MAPPING, reason="this transformers has no Laguna")
+def test_names_that_pefts_renaming_would_spoil(replies, tmp_path, monkeypatch):
+    sizes = FAMILIES["qwen3_moe"] | {"shared_expert_intermediate_size": 16}
+    monkeypatch.setitem(FAMILIES, "laguna", sizes)
+    base, out = write_family(tmp_path / "base", "laguna"), tmp_path / "out"
+    flags = flags_for(base, replies, out)
+    last = train_here(*flags, *STEPS, "--lora_dim", 4)["evaluations"][-1]["loss"]
+    in_peft = own_losses(load(base, out / "adapter"), read_examples(flags, base))[1]
+    again = train_here(*flags, "--init_adapter", out / "adapter", "--output_dir", tmp_path / "again")
+    assert [in_peft.item(), again["evaluations"][0]["loss"]] == pytest.approx([last] * 2, rel=1e-5)

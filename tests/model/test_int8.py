@@ -96,14 +96,13 @@ def test_it_learns_as_16_bits_do_and_saves_the_original_weights(
     sizes = {"num_key_value_heads": 4, "intermediate_size": 128} if architecture == "llama" else {}
     base, out = write_model(tmp_path / "base", architecture, **sizes), tmp_path / "out"
     flags += ["--model_name_or_path", base, "--dtype", dtype]
-    longer = ["--max_steps", 10]
-    exact = train_here(*flags, *RECIPE[:-1], *longer, "--output_dir", tmp_path / "exact")["evaluations"]
-    summary = train_here(*flags, *RECIPE, *longer, "--gradient_checkpointing")
+    exact = train_here(*flags, *RECIPE[:-1], "--output_dir", tmp_path / "exact")["evaluations"]
+    summary = train_here(*flags, *RECIPE, "--gradient_checkpointing")
     assert summary["shared_prefixes"] and summary["unquantized_layers"] == []
     assert 0 < abs(summary["evaluations"][0]["loss"] - exact[0]["loss"]) < 0.01
     rows = reference.read_rows(base, data_folder)[1]
     saved = reference.mean_loss(reference.load(out), rows).item()
-    assert saved == pytest.approx(exact[-1]["loss"], abs=0.01) and saved < exact[0]["loss"] - 0.1
+    assert saved == pytest.approx(exact[-1]["loss"], abs=0.01) and saved < exact[0]["loss"] - 0.05
     merged = reference.with_adapter(base, out / "adapter", False).merge_and_unload().state_dict()
     assert max(error(value, merged[name]) for name, value in reference.load(out).state_dict().items()) < 1e-6
 

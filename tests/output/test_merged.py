@@ -160,7 +160,7 @@ def test_the_room_that_is_asked_for_counts_tensors_that_are_not_loaded(save_dtyp
     base, out = write_model(tmp_path / "base", dtype=torch.bfloat16), tmp_path / "out"
     write_tensors(base, read_tensors(base) | {"tower.weight": torch.zeros(500_000, dtype=torch.bfloat16)})
     result = make_result(base, save_dtype=save_dtype)
-    size = measure(result.transformed, 0)
+    size = measure(result.transformed)
     out.mkdir()
     export(result, out)
     written = sum(path.stat().st_size for path in out.iterdir())

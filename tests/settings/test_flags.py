@@ -165,7 +165,7 @@ def test_a_deepspeed_file_is_laid_over_ours(flags, tmp_path, monkeypatch):
         json.dumps(given | {"zero_optimization": {"stage": 2, "reduce_bucket_size": 5000}}), "utf-8-sig"
     )
     engines, step = [], trainer.step_engine
-    monkeypatch.setattr(trainer, "step_engine", lambda engine: engines.append(engine) or step(engine))
+    monkeypatch.setattr(trainer, "step_engine", lambda *given: engines.append(given[0]) or step(*given))
     train_here(
         *flags,
         "--zero_stage",

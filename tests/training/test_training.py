@@ -36,6 +36,8 @@ LAYOUTS = [
     ("bloom", "full", f"--zero_stage 2 {SMALL}"),
     ("bloom", "adapters", f"--zero_stage 3 {CHECKPOINTED}"),
 ]
+# Two ranks are slow, so they offload only together with all else that saves memory.
+ON_TWO_RANKS = [layout for layout in LAYOUTS if "--offload" not in layout[2] or CHECKPOINTED in layout[2]]
 HALF_ON_TWO_RANKS = [
     ("opt+gelu", "lora", f"--dtype {dtype} --save_dtype fp32 --zero_stage {stage} {SMALL}")
     for dtype, stage in (("bf16", 3), ("fp16", 3), ("fp16", 0), ("bf16", 2), ("fp16", 1))
@@ -43,9 +45,10 @@ HALF_ON_TWO_RANKS = [
 # Of each weight's update, and of the losses. Adam makes the sign of every gradient count in full, so
 # 16-bit rounding shows far more in the first.
 BOUNDS = {"fp32": (1e-3, 1e-5), "fp16": (0.12, 3e-4), "bf16": (0.3, 3e-3)}
-each_layout = pytest.mark.parametrize(
-    "layout", LAYOUTS, ids=lambda layout: " ".join(layout).replace("--", "")
-)
+
+
+def name_of(layout):
+    return " ".join(layout).replace("--", "")
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +103,7 @@ def assert_matches_plain_loop(model_folder, data_folder, flags_for, tmp_path_fac
     return check
 
 
-@each_layout
+@pytest.mark.parametrize("layout", LAYOUTS, ids=name_of)
 def test_one_rank(layout, flags_for, assert_matches_plain_loop, tmp_path):
     train_here(
         *flags_for(layout, tmp_path), "--per_device_train_batch_size", 2, "--gradient_accumulation_steps", 2
@@ -110,7 +113,7 @@ def test_one_rank(layout, flags_for, assert_matches_plain_loop, tmp_path):
 
 @pytest.fixture(scope="module")
 def two_rank_outputs(flags_for, tmp_path_factory):
-    outputs = {layout: tmp_path_factory.mktemp("two-ranks") for layout in [*LAYOUTS, *HALF_ON_TWO_RANKS]}
+    outputs = {layout: tmp_path_factory.mktemp("two-ranks") for layout in [*ON_TWO_RANKS, *HALF_ON_TWO_RANKS]}
     runs = [
         [*flags_for(layout, output), "--per_device_train_batch_size", 2] for layout, output in outputs.items()
     ]
@@ -118,7 +121,7 @@ def two_rank_outputs(flags_for, tmp_path_factory):
     return outputs
 
 
-@each_layout
+@pytest.mark.parametrize("layout", ON_TWO_RANKS, ids=name_of)
 def test_two_ranks(layout, two_rank_outputs, assert_matches_plain_loop):
     assert_matches_plain_loop(layout, two_rank_outputs[layout])
     plan = json.loads((two_rank_outputs[layout] / "summary.json").read_text())["memory_plan"]
@@ -141,7 +144,7 @@ def test_two_ranks_in_sixteen_bits(layout, two_rank_outputs, assert_matches_plai
         ("opt+gelu", "lora", f"--zero_stage 3 --offload {CHECKPOINTED}"),
         ("llama", "full", f"--zero_stage 3 {CHECKPOINTED}"),
     ],
-    ids=lambda layout: " ".join(layout).replace("--", ""),
+    ids=name_of,
 )
 def test_sixteen_bits(layout, dtype, where, flags_for, assert_matches_plain_loop, tmp_path):
     """Below main.py's checks a CPU runs fp16 too, so the loss scale is tested on every machine."""

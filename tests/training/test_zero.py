@@ -34,12 +34,13 @@ def test_small_updates_reach_weights_that_bf16_cannot_hold(layout, flags, tmp_pa
 @each_layout
 def test_gradients_add_up_in_fp32(layout, flags, tmp_path, monkeypatch):
     """Each later micro-batch is too small to move a bf16 sum, but together they show."""
-    backward = Trainer.backward
+    # Stage 1 rounds the whole sum once more, to send it.
+    backward, more = Trainer.backward, 32 if layout[-1] == "1" else 4
 
     def many_more(self, batch, weight, is_last):
         loss = backward(self, batch, weight, False)
-        for number in range(4):
-            backward(self, batch, weight / 512, number == 3)
+        for number in range(more):
+            backward(self, batch, weight / 512, number == more - 1)
         return loss
 
     flags += [*layout, "--per_device_train_batch_size", 1, "--max_steps", 1]
@@ -47,7 +48,7 @@ def test_gradients_add_up_in_fp32(layout, flags, tmp_path, monkeypatch):
     monkeypatch.setattr(Trainer, "backward", many_more)
     train_here(*flags)
     norms = [logged(tmp_path / name, "grad_norm")[0] for name in ("out", "once")]
-    assert norms[0] / norms[1] == pytest.approx(1 + 4 / 512, rel=1e-4)
+    assert norms[0] / norms[1] == pytest.approx(1 + more / 512, rel=1e-4)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's kernels do not promise the same bits")

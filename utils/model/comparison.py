@@ -144,8 +144,11 @@ def _head_fault(objective: Objective, run: Run, batch: MicroBatch) -> str | None
             return "it changes its logits after the head"
     own_hidden, rounding = head_calls[0][0][0], max(4 * torch.finfo(objective.dtype).eps, 1e-5)
     objective.chunked = True
-    with _recording(objective.head) as calls:
-        loss = run(batch)
+    try:
+        with _recording(objective.head) as calls:
+            loss = run(batch)
+    except _REFUSALS as error:
+        return f"its head does not take its decoder's output ({_refusal(error)})"
     hidden, expected = calls[0][0][0], own_hidden.flatten(0, 1)[batch.label_positions.to(own_hidden.device)]
     if hidden.shape != expected.shape or relative_error(hidden, expected) > rounding:
         return "it changes its decoder's output before the head"

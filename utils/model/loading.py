@@ -53,6 +53,11 @@ def build_meta_model(config: Any, settings: Settings) -> LoadedModel:
         model = _auto_class(config).from_config(
             copy.deepcopy(config), trust_remote_code=settings.trust_remote_code
         )
+    if any(hasattr(module, "backward_pass") for module in model.modules()):
+        raise UserError(
+            f"{type(model).__name__} has reversible layers, which run a backward pass of their own.",
+            "Choose an ordinary decoder, such as OPT, Llama or Qwen.",
+        )
     in_4bit = expected_layers(model, config) if is_in_4bit(config) else {}
     return LoadedModel(model, find_published_class(model, config), in_4bit=in_4bit)
 

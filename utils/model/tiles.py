@@ -27,7 +27,7 @@ class _Job:
     function: Callable[..., Tensor]
     tokens: int
     inputs: int  # how many; the parameters follow them
-    saved: Any
+    saved: Any  # the output of `_Saved`, which keeps that operation alive
 
     def tiles(self, count: int) -> list[slice]:
         return [slice(start, start + self.tokens) for start in range(0, count, self.tokens)]
@@ -50,7 +50,7 @@ class _Tiled(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         job, needs = ctx.job, ctx.needs_input_grad[1:]
-        inputs, job.saved = job.saved.saved_tensors, None
+        inputs, job.saved = job.saved.grad_fn.saved_tensors, None
         totals: list[Any] = [torch.empty_like(x) if n else None for x, n in zip(inputs, needs, strict=False)]
         totals += [torch.zeros_like(parameter, dtype=torch.float32) for parameter in ctx.parameters]
         wanted = [index for index, total in enumerate(totals) if total is not None]
@@ -84,5 +84,5 @@ class Tiles:
             return function(*inputs)
         parameters = {id(p): p for owner in owners for p in owner.parameters() if p.requires_grad}
         anchor = torch.empty(0, requires_grad=True)
-        saved = _Saved.apply(anchor, *(x.detach() for x in inputs)).grad_fn
+        saved = _Saved.apply(anchor, *(x.detach() for x in inputs))
         return _Tiled.apply(_Job(function, self.tokens, len(inputs), saved), *inputs, *parameters.values())

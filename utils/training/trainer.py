@@ -199,8 +199,10 @@ class Trainer:
 
     def worst_batch(self, examples: Examples) -> MicroBatch:
         """As many of the examples that memory was planned for as the largest micro-batch could hold."""
-        chosen = np.array(self.planning.work.fullest)
-        lengths = examples.lengths[chosen]
-        sizes = np.cumsum(lengths if self.objective.packed else np.full_like(lengths, lengths[0]))
-        count = np.searchsorted(sizes, largest_batch(self.planning.work, self.plan), side="right")
-        return self.batch(examples, chosen[: max(1, int(count))].tolist())
+        work, lengths = self.planning.work, examples.lengths
+        chosen, room = [], largest_batch(work, self.plan)
+        for index in work.fullest:
+            if (size := int(lengths[index]) if self.objective.packed else work.longest) <= room:
+                chosen.append(index)
+                room -= size
+        return self.batch(examples, chosen)

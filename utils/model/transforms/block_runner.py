@@ -1,5 +1,6 @@
 """Runs each decoder block as the plan says at that moment: what it keeps and where, and whether compiled."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from types import MethodType
@@ -40,6 +41,7 @@ class BlockRunner(Transform):
     def _runner(self, index: int, plain: Callable[..., Any], own: Callable[..., Any]) -> Callable[..., Any]:
         """What is compiled is the model's `own` code, since the compiler does its own fusing."""
         compiled: Callable[..., Any] | None = None
+        input_name = next(iter(inspect.signature(own).parameters))
 
         def selects_rows(keywords: dict[str, Any]) -> bool:
             packing = keywords.get("packing") if index == self.count - 1 else None
@@ -47,8 +49,8 @@ class BlockRunner(Transform):
 
         def run(*arguments: Any, **keywords: Any) -> Any:
             nonlocal compiled
-            if "hidden_states" in keywords:  # a checkpoint saves only its positional arguments
-                arguments = keywords.pop("hidden_states"), *arguments
+            # A checkpoint saves only its positional arguments.
+            arguments = arguments or (keywords.pop(input_name),)
             if self.between:
                 self.between()
                 if arguments[0].requires_grad:
