@@ -80,13 +80,14 @@ def bytes_per_token(lengths: list[int]) -> None:
     )
     for name, keeping in _KEEPING.items():
         cells = []
-        for meter in meters:
+        # Hollow tensors cost nothing, so a GPU's are measured at lengths far beyond its tile.
+        for meter, factor in zip(meters, (1, 1, 32), strict=True):
             found = []
-            for examples in (random_examples([length + 1]) for length in lengths):
+            for examples in (random_examples([factor * length + 1]) for length in lengths):
                 batch = collate(examples, Prefixes.of(examples, [0], share=False), packed=True)
                 measured = meter.measure(path, keeping, True, batch)
                 assert measured
-                found.append((measured.kept[0], measured.peaks[0]))
+                found.append((measured.kept[0] / factor, measured.peaks[0] / factor))
             slopes = (
                 (long - short) / (lengths[1] - lengths[0]) / 1024 for short, long in zip(*found, strict=True)
             )

@@ -26,12 +26,19 @@ _MARK = "MEASURED"
 def _held_bytes() -> int:
     import torch
 
+    from utils.model.transforms.pipeline import TransformedModel
+
     gc.collect()
     warnings.simplefilter("ignore")  # of deprecated objects, on being asked their class
     tensors = [found for found in gc.get_objects() if isinstance(found, torch.Tensor)]
     tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
     storages = (x.untyped_storage() for x in tensors if x.is_cpu and x.layout == torch.strided)
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
+    # The plan's copy of the model is hollow: it has addresses, but no memory.
+    models = (found for found in gc.get_objects() if isinstance(found, TransformedModel))
+    for parameter in (p for each in models if not each.loaded.files for p in each.model.parameters()):
+        sizes.pop(parameter.untyped_storage().data_ptr(), None)
+    return sum(sizes.values())
 
 
 def _watch_steps() -> None:
