@@ -1,6 +1,6 @@
 """What a memory plan decides, and the facts about the model and the work that it is decided from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -115,7 +115,6 @@ class Workload:
     process_bytes: int  # resident before any weight is loaded
     meter: Meter
     path: Path
-    fullest: Sequence[int]  # the examples whose micro-batch is measured, the longest first
     shared: float = 0.0  # the share of a step's tokens that is not computed, since examples have it in common
     budget_is_given: bool = False
     evaluation_meter: Meter | None = None  # where an evaluation example is longer than any that trains

@@ -198,11 +198,9 @@ class Trainer:
         return float(norm)
 
     def worst_batch(self, examples: Examples) -> MicroBatch:
-        """As many of the examples that memory was planned for as the largest micro-batch could hold."""
-        work, lengths = self.planning.work, examples.lengths
-        chosen, room = [], largest_batch(work, self.plan)
-        for index in work.fullest:
-            if (size := int(lengths[index]) if self.objective.packed else work.longest) <= room:
-                chosen.append(index)
-                room -= size
-        return self.batch(examples, chosen)
+        """The longest examples, as many as the largest micro-batch could hold."""
+        longest_first = np.argsort(-examples.lengths, kind="stable")
+        lengths = examples.lengths[longest_first]
+        sizes = np.cumsum(lengths if self.objective.packed else np.full_like(lengths, lengths[0]))
+        count = np.searchsorted(sizes, largest_batch(self.planning.work, self.plan), side="right")
+        return self.batch(examples, longest_first[: max(1, int(count))].tolist())

@@ -100,8 +100,9 @@ def workloads(
     examples, held_out = data
     lengths, steps = examples.lengths, _steps(settings, examples, ranks)
     longest, largest = int(lengths.max()), max(steps, key=lambda step: int(lengths[step].sum()))
-    # A GPU must hold any micro-batch. A CPU plans for a real step, whose attention weights are fewer.
-    others = np.argsort(-lengths, kind="stable")[:_EXAMPLES_SORTED] if device == "cuda" else largest
+    # A hard limit must hold for any micro-batch. Else a real step will do, whose attention weights are fewer.
+    is_hard = device == "cuda" or settings.memory_limit_gb
+    others = np.argsort(-lengths, kind="stable")[:_EXAMPLES_SORTED] if is_hard else largest
     company = list(dict.fromkeys([int(lengths.argmax()), *others.tolist()]))
 
     def on_path(path: Path) -> Workload:
@@ -115,7 +116,6 @@ def workloads(
             process_bytes=0,
             meter=scaled,
             path=path,
-            fullest=company,
             budget_is_given=bool(settings.max_tokens_per_micro_batch),
             saves_model=not (settings.eval_only or settings.save_adapter_only),
         )
