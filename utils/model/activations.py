@@ -31,7 +31,7 @@ _VOCABULARY = 8  # of the chunked head, whose chunks the plan counts by itself
 
 
 class _LikeFlash(torch.autograd.Function):
-    """Holds what a GPU's attention kernels do, as read in Flash attention's source."""
+    """Holds what Flash attention does: its operands and output, and scratch for the gradients."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
