@@ -28,8 +28,10 @@ def random_examples(lengths: Sequence[int]) -> Examples:
     return Examples(tokens, loss_mask, offsets)
 
 
-def transform(loaded: LoadedModel, settings: Settings) -> TransformedModel:
-    return TransformedModel(loaded, settings, Choices(trains_adapters_only(loaded.model, settings)))
+def transform(loaded: LoadedModel, settings: Settings, new_token_ids: Sequence[int] = ()) -> TransformedModel:
+    return TransformedModel(
+        loaded, settings, Choices(trains_adapters_only(loaded.model, settings)), new_token_ids
+    )
 
 
 class PaperRun:

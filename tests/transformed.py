@@ -5,21 +5,18 @@ from peft import LoraConfig
 from safetensors.torch import save_file
 from torch.nn import functional as F
 
+from benchmarks import on_paper
 from tests import reference
 from utils.data.batching import packing
 from utils.data.batching.prefixes import Prefixes
 from utils.model.base_model import LoadedModel
-from utils.model.transforms.pipeline import TransformedModel
-from utils.model.transforms.trainable import Choices, trains_adapters_only
 from utils.settings import Settings
 
 
 def transform(model, settings=None, new_token_ids=()):
     settings = settings or Settings(model_name_or_path="model")
     loaded = model if isinstance(model, LoadedModel) else LoadedModel(model)
-    return TransformedModel(
-        loaded, settings, Choices(trains_adapters_only(loaded.model, settings)), new_token_ids
-    )
+    return on_paper.transform(loaded, settings, new_token_ids)
 
 
 def collate(examples, chosen, packed, share=False):

@@ -222,22 +222,22 @@ class _Comparison:
                 return True
         return False
 
-    def _differs_from(self, expected: Tensor) -> bool:
+    def _differs_from_own(self) -> bool:
         try:
-            return relative_error(self.hidden(self.chosen), expected) > _TOLERANCE[self.objective.dtype]
+            return relative_error(self.hidden(self.chosen), self.own) > _TOLERANCE[self.objective.dtype]
         except _REFUSALS as error:
             return bool(_refusal(error))
 
     def changes_in_tiles(self) -> bool:
         tiles = self.objective.transformed.tiles
         planned, tiles.tokens = tiles.tokens, 5
-        changes = not self.is_known and self._differs_from(self.own)
+        changes = not self.is_known and self._differs_from_own()
         tiles.tokens = planned
         return changes
 
     def changes_with_tiled_masks(self) -> bool:
         self.objective.take(replace(self.objective.path, tiles_masks=True))
-        return self._differs_from(self.own)
+        return self._differs_from_own()
 
     def windows_seen(self) -> list[int | None]:
         return self.objective.last_packing.windows_seen if self.objective.last_packing else []

@@ -111,7 +111,7 @@ def running_engine(module: nn.Module, optimizer: torch.optim.AdamW | None, confi
             make_model_gradient_checkpointing_compatible(module.get_submodule("model"))
         hiding.enter_context(_hiding_whole_frozen(module))
         engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
-        # Only that stage looks at them again. A table on the host would pass for the model's device.
+        # They stay hidden from ZeRO-3's hooks, and where a table on the host would give the model's device.
         if stage < 3 and is_on_one_device:
             hiding.close()
         if optimizer and stage == 0:

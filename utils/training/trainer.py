@@ -26,6 +26,7 @@ from utils.machine.memory_plan import (
     largest_batch,
 )
 from utils.machine.memory_search import tighter
+from utils.machine.report import GIB
 from utils.model.objective import Objective
 from utils.training.distributed import Communicator
 from utils.training.engine import step_engine
@@ -149,7 +150,7 @@ class Trainer:
         if plan is None or not recoverable:
             cure = "Free the GPU of other programs, lower --max_seq_len, or add --zero_stage 3 --offload."
             if plan and plan.tiled:
-                cure = f"Run again with --memory_limit_gb {0.8 * self.planning.predicted_bytes / 2**30:.1f}."
+                cure = f"Run again with --memory_limit_gb {0.8 * self.planning.predicted_bytes / GIB:.1f}."
             elif plan:
                 cure = f"Run again with --max_tokens_per_micro_batch {plan.tokens}"
                 cure += " --gradient_checkpointing." if plan.checkpointed_blocks else "."
