@@ -29,8 +29,8 @@ from utils.model.transforms.base import Placement, Transform
 
 _FAMILIES = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 # Up to this sum of ranks, a matmul by their block-diagonal B is bound by memory, and so its zeros are free.
-# That does not hold on a CPU in fp32.
-_MOST_FUSED_RANK = 96
+# A CPU reaches that sum sooner, and in fp32 at once.
+_MOST_FUSED_RANK = {"cpu": 48, "cuda": 96}
 
 
 class _Prepared(torch.autograd.Function):
@@ -82,7 +82,8 @@ class LoraGroup:
             type(layer.storage) is WeightStorage and not layer.storage.fan_in_fan_out for layer in layers
         )
         is_fast = placement.dtype.itemsize == 2 or placement.device.type == "cuda"
-        self.fused = len(layers) > 1 and is_dense and is_fast and len(layers) * self._rank <= _MOST_FUSED_RANK
+        is_low_rank = len(layers) * self._rank <= _MOST_FUSED_RANK[placement.device.type]
+        self.fused = len(layers) > 1 and is_dense and is_fast and is_low_rank
 
         def zeros(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=placement.dtype, device=placement.device)
