@@ -55,7 +55,7 @@ def fast(model, device="cpu", dtype=torch.float32, examples=EXAMPLES):
 
 def assert_exact(model, objective, run, dtype=torch.float32, examples=EXAMPLES):
     want = summed_loss(model, examples)
-    got = run(collate(examples, range(len(examples)), objective.packed))
+    got = run(collate(examples, range(len(examples)), objective.path.packed))
     (want + got.cpu()).backward()
     ours, theirs = (torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (objective.model, model))
     assert error(got, want) < {torch.float32: 1e-6, torch.float16: 2e-4, torch.bfloat16: 2e-3}[dtype]
@@ -68,7 +68,7 @@ def assert_exact(model, objective, run, dtype=torch.float32, examples=EXAMPLES):
 def test_loss_and_gradients_match_the_models_own(architecture, device, dtype):
     model = make_model(architecture)
     objective, run, notes = fast(model, device, dtype)
-    assert objective.chunked and objective.packed == (architecture not in PADDED), notes
+    assert objective.path.chunked and objective.path.packed == (architecture not in PADDED), notes
     assert ("padded" in notes) == (architecture in PADDED)
     objective.blocks.checkpointed = 1
     assert_exact(model, objective, run, dtype)
@@ -81,7 +81,7 @@ def test_changing_one_example_leaves_its_neighbours_alone(architecture, device, 
     states = []
     objective.head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0]))
     for middle in (0, 4):
-        run(collate(EXAMPLES, [3, middle, 2], objective.packed))
+        run(collate(EXAMPLES, [3, middle, 2], objective.path.packed))
     before, after = (hidden.split([8, 22, 40]) for hidden in states)
     assert torch.equal(before[0], after[0]) and torch.equal(before[2], after[2])
     assert error(before[1], after[1]) > 0.1
@@ -130,9 +130,9 @@ def test_shared_prefixes_and_the_scored_last_block_change_no_gradient(
     monkeypatch.setitem(ARCHITECTURES, architecture, (ARCHITECTURES | MORE_LLAMAS)[architecture])
     model, examples = make_model(architecture), branching_examples()
     objective, run, notes = fast(model, device, dtype, examples)
-    assert objective.shares_prefixes and objective.scored_last_block and not notes
+    assert objective.path.shares_prefixes and objective.path.scored_last_block and not notes
     assert len(objective.last_packing.for_last_block.queries) < len(objective.last_packing.positions)
-    assert objective.fused_blocks == (architecture not in ("gpt2", "gpt-neox"))
+    assert objective.path.fused_blocks == (architecture not in ("gpt2", "gpt-neox"))
     objective.blocks.checkpointed = 2 * (dtype == torch.float32)
     batch = collate(examples, range(len(examples)), packed=True, share=True)
     assert batch.input_ids.numel() == 48 and len(batch.label_counts)
@@ -165,7 +165,11 @@ def test_what_fails_the_comparison_of_sharing_falls_back_to_plain_packing(monkey
     monkeypatch.setattr(Packing, "subtree_ends", property(without_the_prefix))
     model = make_model("llama")
     objective, run, notes = fast(model, dtype=torch.bfloat16)
-    assert objective.packed and not objective.shares_prefixes and "shared prefixes once for each" in notes
+    assert (
+        objective.path.packed
+        and not objective.path.shares_prefixes
+        and "shared prefixes once for each" in notes
+    )
     assert_exact(model, objective, run, torch.bfloat16)
 
 
@@ -173,7 +177,9 @@ def test_a_block_that_is_not_what_its_class_says_keeps_its_own_code():
     model = make_model("llama")
     model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: 2 * output)
     objective, run, notes = fast(model)
-    assert objective.shares_prefixes and not objective.fused_blocks and "runs its own blocks" in notes
+    assert (
+        objective.path.shares_prefixes and not objective.path.fused_blocks and "runs its own blocks" in notes
+    )
     assert_exact(model, objective, run)
 
 
@@ -191,7 +197,7 @@ def test_an_unusual_head_keeps_the_models_own_logits():
     model = make_model("llama")
     model.register_forward_hook(sharpen)
     objective, run, notes = fast(model)
-    assert not objective.chunked and objective.packed and "changes its logits" in notes
+    assert not objective.path.chunked and objective.path.packed and "changes its logits" in notes
     assert_exact(model, objective, run)
 
 
@@ -202,7 +208,7 @@ def test_a_layer_that_mixes_neighbouring_tokens_is_not_packed():
     model = make_model("llama")
     model.model.layers[0].mlp.register_forward_hook(mix)
     objective, run, notes = fast(model)
-    assert not objective.packed and "affect each other" in notes
+    assert not objective.path.packed and "affect each other" in notes
     assert_exact(model, objective, run)
 
 
@@ -296,9 +302,9 @@ def test_a_wrapper_has_the_softcap_of_its_text_configuration_if_it_applies_that(
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     model.lm_head.weight.data.mul_(12)
     objective, run, notes = fast(model, dtype=dtype)
-    assert objective.chunked, notes
+    assert objective.path.chunked, notes
     want = reference.mean_loss(model, reference.rows_of(EXAMPLES)) * EXAMPLES.loss_mask.sum()
-    got = run(collate(EXAMPLES, range(len(EXAMPLES)), objective.packed))
+    got = run(collate(EXAMPLES, range(len(EXAMPLES)), objective.path.packed))
     assert error(got, want) < (1e-5 if dtype == torch.float32 else 2e-3)
 
 
@@ -309,4 +315,4 @@ def test_a_mild_cap_that_no_configuration_names_is_seen_in_bf16():
     model = make_model("llama")
     model.register_forward_hook(cap)
     objective, _, notes = fast(model, dtype=torch.bfloat16)
-    assert not objective.chunked and "changes its logits" in notes
+    assert not objective.path.chunked and "changes its logits" in notes

@@ -56,7 +56,9 @@ def gradient_of(objective, keeping, device, examples=EXAMPLES):
     objective.follow(keeping, device)
     objective.zero_grad()
     torch.manual_seed(5)
-    objective(collate(examples, range(len(examples)), objective.packed).to(torch.device(device))).backward()
+    objective(
+        collate(examples, range(len(examples)), objective.path.packed).to(torch.device(device))
+    ).backward()
     return torch.cat([p.grad.flatten() for p in objective.model.parameters() if p.grad is not None])
 
 
@@ -70,7 +72,7 @@ def own_gradient(model, examples=EXAMPLES):
 def test_each_step_gives_the_models_own_gradient(name, device):
     model = three_blocks(name)
     objective, want = objective_of(model, device), own_gradient(model)
-    assert objective.tiles_mlps
+    assert objective.path.tiles_mlps
     for step, keeping in STEPS.items():
         assert error(gradient_of(objective, keeping, device), want) < 1e-5, step
 
@@ -115,7 +117,7 @@ def test_an_mlp_that_mixes_tokens_is_not_tiled(monkeypatch):
     own = kind.forward
     monkeypatch.setattr(kind, "forward", lambda self, x: own(self, x).cumsum(1))
     objective = objective_of(model, "cpu")
-    assert not objective.tiles_mlps
+    assert not objective.path.tiles_mlps
     assert error(gradient_of(objective, STEPS["tiled"], "cpu"), own_gradient(model)) < 1e-5
 
 
@@ -125,7 +127,7 @@ def test_the_padded_path_makes_its_masks_a_tile_at_a_time(monkeypatch):
     want = own_gradient(model)
     model.set_attn_implementation("sdpa")
     objective = objective_of(model, "cpu")
-    assert objective.tiles_masks and not objective.packed
+    assert objective.path.tiles_masks and not objective.path.packed
     monkeypatch.setattr(
         tiled_masks, "sdpa_mask", lambda **given: shapes.append(mask := sdpa(**given)) or mask
     )

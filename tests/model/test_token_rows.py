@@ -29,7 +29,7 @@ def test_the_rows_get_the_gradient_that_the_whole_tables_would(architecture, chu
     plain = make_model(architecture)
     model = copy.deepcopy(plain)
     objective = Objective(transform(model, LORA, ids), torch.float32)
-    objective.chunked = chunked
+    objective.switch(chunked=chunked)
     tables = [(m.get_input_embeddings(), m.get_output_embeddings()) for m in (model, plain)]
     for ours, theirs in zip(*tables, strict=True):
         theirs.weight.data[ids] = ours.token_row.data.normal_(0, 0.1).view(2, -1)

@@ -54,7 +54,7 @@ class Path:
 
     packed: bool = False
     chunked: bool = False
-    fused_blocks: bool = False
+    fused_blocks: bool = False  # this and the next two need packing
     scored_last_block: bool = False
     shares_prefixes: bool = False
     tiles_mlps: bool = True

@@ -91,20 +91,20 @@ def _long_probe(objective: Objective, examples: Examples, room_bytes: int) -> Ex
 
 
 def _probe_batch(objective: Objective, probe: Examples, chosen: list[int]) -> MicroBatch:
-    group = Prefixes.of(probe, chosen, objective.shares_prefixes, objective.feeds_whole)
-    return collate(probe, group, objective.packed)
+    group = Prefixes.of(probe, chosen, objective.path.shares_prefixes, objective.feeds_whole)
+    return collate(probe, group, objective.path.packed)
 
 
 def _hidden(objective: Objective, run: Run, probe: Examples, chosen: list[int]) -> Tensor:
     """What reaches the head, for each label in turn."""
-    head: Any = objective.head if objective.chunked else objective.model.get_output_embeddings()
+    head: Any = objective.head if objective.path.chunked else objective.model.get_output_embeddings()
     batch = _probe_batch(objective, probe, chosen)
     with _recording(head) as calls, _recording(objective.model) as outputs:
         run(batch)
     states = calls[0][0][0] if calls else None
-    if states is None or not (objective.chunked or states.shape[:-1] == batch.input_ids.shape):
+    if states is None or not (objective.path.chunked or states.shape[:-1] == batch.input_ids.shape):
         states = outputs[0][1].logits  # the head is not given one row for each token
-    states = states if objective.chunked else states.flatten(0, 1)[batch.predictors]
+    states = states if objective.path.chunked else states.flatten(0, 1)[batch.predictors]
     return states[batch.label_order]
 
 
@@ -143,7 +143,7 @@ def _head_fault(objective: Objective, run: Run, batch: MicroBatch) -> str | None
         if not _transforms_logits_alike(objective, run, batch, objective.head):
             return "it changes its logits after the head"
     own_hidden, rounding = head_calls[0][0][0], max(4 * torch.finfo(objective.dtype).eps, 1e-5)
-    objective.chunked = True
+    objective.switch(chunked=True)
     try:
         with _recording(objective.head) as calls:
             loss = run(batch)
@@ -213,7 +213,7 @@ class _Comparison:
     def depends_on_length(self) -> bool:
         """Whether the long probe's examples change in each other's company, or late in a long row."""
         objective, lengths = self.objective, self.long_probe.lengths
-        copies = max(1, self.row_tokens // int(lengths[0]) - 1) if objective.packed else 1
+        copies = max(1, self.row_tokens // int(lengths[0]) - 1) if objective.path.packed else 1
         groups = split_by_length(np.array([0] * copies + [1]), lengths, objective.length_limits)
         for chosen in (group.tolist() for group in groups if self.alone):
             expected = [self.alone[n] for n in chosen]
@@ -236,7 +236,7 @@ class _Comparison:
         return changes
 
     def changes_with_tiled_masks(self) -> bool:
-        self.objective.take(replace(self.objective.path, tiles_masks=True))
+        self.objective.switch(tiles_masks=True)
         return self._differs_from_own()
 
     def windows_seen(self) -> list[int | None]:
@@ -245,7 +245,7 @@ class _Comparison:
     def packing_fault(self, longest: int) -> str | None:
         objective = self.objective
         try:
-            objective.set_packed(True)
+            objective.switch(packed=True)
             self.expected = self.hidden(self.chosen)
         except _REFUSALS as error:
             return f"its attention cannot be replaced ({_refusal(error)})"
@@ -284,9 +284,9 @@ class _Comparison:
 def _unpacked(comparison: _Comparison, fault: str | None, any_rank: Callable[[bool], bool]) -> str:
     """Falls back to padding, or to single examples. Returns the line that says so."""
     objective, name = comparison.objective, type(comparison.objective.model).__name__
-    objective.set_packed(False)
+    objective.switch(packed=False)
     if objective.may_tile_masks and any_rank(comparison.changes_with_tiled_masks()):
-        objective.take(replace(objective.path, tiles_masks=False))
+        objective.switch(tiles_masks=False)
     if any_rank(comparison.looks_ahead()):
         raise UserError(
             f"{name} is not a causal language model as configured: its outputs change with later tokens.",
@@ -325,11 +325,11 @@ def choose_path(
         comparison = _Comparison(objective, run, examples, room)
         return [_unpacked(comparison, "its router's loss has a formula of its own", any_rank)]
     fault = _head_fault(objective, run, _probe_batch(objective, probe, [0, 2]))
-    objective.chunked = not any_rank(fault is not None)
-    if not objective.chunked:
+    objective.switch(chunked=not any_rank(fault is not None))
+    if not objective.path.chunked:
         notes.append(f"{name} computes its own full logits, because {fault or 'another rank must'}.")
     comparison = _Comparison(objective, run, examples, room)
-    objective.tiles_mlps = not any_rank(comparison.changes_in_tiles())
+    objective.switch(tiles_mlps=not any_rank(comparison.changes_in_tiles()))
     fault = comparison.packing_fault(longest)
     if any_rank(fault is not None):
         return [*notes, _unpacked(comparison, fault, any_rank)]
@@ -347,8 +347,8 @@ def choose_path(
         ),
     }
     for path, (is_wanted, fallback) in paths.items():
-        setattr(objective, path, is_wanted)
+        objective.switch(**{path: is_wanted})
         if is_wanted and any_rank((fault := comparison.fault()) is not None):
-            setattr(objective, path, False)
+            objective.switch(**{path: False})
             notes.append(f"{name} {fallback}, because otherwise {fault or 'another rank fails'}.")
     return notes

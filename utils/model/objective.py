@@ -1,6 +1,6 @@
 """The module that the engine trains: a micro-batch in, its summed loss out."""
 
-from dataclasses import fields
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -44,19 +44,15 @@ class Objective(nn.Module):
         self.model, self.dtype = model, dtype
         self.blocks = transformed.blocks
         self.transformed = transformed
-        self.packed = self.chunked = False
-        # Each of these needs packing.
-        self.fused_blocks = self.scored_last_block = self.shares_prefixes = False
+        self.path = Path()
         self.one_by_one = False  # for a model that even padding would change
         self.length_limits: list[int] = []  # a micro-batch has examples from only one side of each
         self.router_loss = None if transformed.choices.as_in_0_1 else RouterLoss.of(model)
         self.last_router_loss: Tensor | None = None  # summed as the language loss is, without its coefficient
         self.last_packing: Packing | None = None
-        self.tiles_mlps = True  # whether it may
-        self.tiles_masks = False
         self.attention_kernel: Any = None  # see `Packing.kernel`
         # transformers has no public way to read this.
-        self.own_attention = model.config._attn_implementation
+        self.own_attention = self._attention = model.config._attn_implementation
         head = model.get_output_embeddings()
         self.head: ChunkedHead | None = None
         if type(head) is nn.Linear:
@@ -72,36 +68,36 @@ class Objective(nn.Module):
     def may_tile_masks(self) -> bool:
         return self.own_attention == "sdpa" and self.model.is_backend_compatible()
 
-    @property
-    def path(self) -> Path:
-        return Path(**{field.name: getattr(self, field.name) for field in fields(Path)})
-
     def take(self, path: Path) -> None:
-        vars(self).update(vars(path))
-        self.set_packed(path.packed)
+        padded = TILED_MASKS if path.tiles_masks else self.own_attention
+        if (attention := PACKED_ATTENTION if path.packed else padded) != self._attention:
+            self._attention = attention  # first, so that a change which fails halfway is undone too
+            self.model.set_attn_implementation(attention)
+        self.path = path
+
+    def switch(self, **parts: bool) -> None:
+        self.take(replace(self.path, **parts))
 
     def follow(self, keeping: Keeping, device: str) -> None:
         self.blocks.recomputes = keeping.recomputes
         self.blocks.checkpointed, self.blocks.host_inputs = keeping.checkpointed_blocks, keeping.host_inputs
-        self.transformed.tiles.tokens = TILE_TOKENS[device] if keeping.tiled and self.tiles_mlps else None
+        self.transformed.tiles.tokens = (
+            TILE_TOKENS[device] if keeping.tiled and self.path.tiles_mlps else None
+        )
 
-    def set_packed(self, packed: bool) -> None:
-        padded = TILED_MASKS if self.tiles_masks else self.own_attention
-        self.model.set_attn_implementation(PACKED_ATTENTION if packed else padded)
-        self.packed = packed
+    def autocast(self, device: torch.device) -> torch.autocast:
+        return torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     def _inputs(self, batch: MicroBatch) -> dict[str, Any]:
         # Padding is on the right, where a causal model cannot see it, so no mask is needed.
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         if outputs_router_logits(self.model):
             inputs["output_router_logits"] = self.router_loss is not None
-        if self.packed:
+        if self.path.packed:
             self.last_packing = Packing(batch.positions, batch.input_ids.device)
-            self.last_packing.fused_blocks, self.last_packing.kernel = (
-                self.fused_blocks,
-                self.attention_kernel,
-            )
-            if self.scored_last_block:
+            self.last_packing.fused_blocks = self.path.fused_blocks
+            self.last_packing.kernel = self.attention_kernel
+            if self.path.scored_last_block:
                 self.last_packing.score_only(batch.predictors)
             inputs |= {"position_ids": batch.position_ids, "packing": self.last_packing}
         return inputs
@@ -112,10 +108,9 @@ class Objective(nn.Module):
         Its gradient includes that of the router's loss, whose value is left in `last_router_loss`.
         """
         self.transformed.before_forward()
-        with torch.autocast(batch.input_ids.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            result, outputs = (
-                self._chunked(batch, self.head) if self.chunked and self.head else self._own_logits(batch)
-            )
+        head = self.head if self.path.chunked else None
+        with self.autocast(batch.input_ids.device):
+            result, outputs = self._chunked(batch, head) if head else self._own_logits(batch)
         if per_label:
             return result
         loss = result if torch.is_grad_enabled() else total_loss(result[0], batch.label_counts)

@@ -130,7 +130,7 @@ def run_startup_checks(
         trainer, data.train, state.unquantized_layers if state.step else None
     )
     if compile_blocks is None:
-        already_fused = trainer.objective.fused_blocks
+        already_fused = trainer.objective.path.fused_blocks
         compile_blocks = comm.device.type == "cuda" and work > _WORK_FOR_COMPILING and not already_fused
     # ZeRO-3's hooks would cut the compiled graph to pieces, and the compiler decides by itself what it keeps.
     if compile_blocks and trainer.plan.zero_stage < 3 and not trainer.plan.recomputes:

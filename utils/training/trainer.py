@@ -96,15 +96,17 @@ class Trainer:
         most = 1 if objective.one_by_one else most
         for part in split_by_length(np.asarray(chosen, np.int64), examples.lengths, objective.length_limits):
             step = step_prefixes(
-                examples, part, objective.shares_prefixes, comm.device.type, objective.feeds_whole
+                examples, part, objective.path.shares_prefixes, comm.device.type, objective.feeds_whole
             )
-            planned = plan_micro_batches(step, len(groups), tokens, objective.packed, most)
+            planned = plan_micro_batches(step, len(groups), tokens, objective.path.packed, most)
             groups = [earlier + more for earlier, more in zip(groups, planned, strict=True)]
         return groups
 
     def batch(self, examples: Examples, group: Prefixes | Sequence[int]) -> MicroBatch:
         group = group if isinstance(group, Prefixes) else Prefixes.of(examples, group, share=False)
-        return collate(examples, group, self.objective.packed, self.comm.device.type).to(self.comm.device)
+        return collate(examples, group, self.objective.path.packed, self.comm.device.type).to(
+            self.comm.device
+        )
 
     def stage(self, examples: Examples, chosen: Sequence[int]) -> StagedStep:
         groups = self.groups(examples, chosen, self.plan.tokens)
@@ -202,6 +204,6 @@ class Trainer:
         """The longest examples, as many as the largest micro-batch could hold."""
         longest_first = np.argsort(-examples.lengths, kind="stable")
         lengths = examples.lengths[longest_first]
-        sizes = np.cumsum(lengths if self.objective.packed else np.full_like(lengths, lengths[0]))
+        sizes = np.cumsum(lengths if self.objective.path.packed else np.full_like(lengths, lengths[0]))
         count = np.searchsorted(sizes, largest_batch(self.planning.work, self.plan), side="right")
         return self.batch(examples, longest_first[: max(1, int(count))].tolist())
