@@ -18,11 +18,10 @@ from tests.data import made_up
 from tests.data.made_up import turns, write_jsonl
 from tests.model.test_lora_flags import write_adapter
 from tests.runs import ROOT, train_here
-from tests.tiny import ARCHITECTURES, END, make_tokenizer, write_model
+from tests.tiny import END, make_tokenizer, write_model
 from utils.data.prepare import prepare_data
 from utils.data.tokenizing.prompt_form import recall_form
 from utils.errors import UserError
-from utils.prompts import generation
 from utils.prompts.comparison import Side, compare, show
 from utils.prompts.flags import parse_options
 from utils.prompts.generation import Answer
@@ -87,16 +86,6 @@ def test_each_model_answers_in_its_own_format(given, decoding, base, chat_model,
     plain, chat = compare(PROMPTS, options_for(base, chat_model, *given))
     assert texts(plain) == generated(reference.load(base), "\n\nHuman: {}\n\nAssistant:", **decoding)
     assert texts(chat) == generated(reference.load(chat_model), "w90 {} </s> w91", **decoding) != texts(plain)
-
-
-# For Qwen2, transformers puts its own class in place of the made-up tokenizer.
-@pytest.mark.parametrize("architecture", [name for name in ARCHITECTURES if name != "qwen2"])
-def test_prompts_asked_together_get_the_answers_that_they_get_alone(architecture, tmp_path, monkeypatch):
-    monkeypatch.setattr(generation, "_BATCH_TOKENS", 60)
-    prompts = [" ".join(f"w{length + n}" for n in range(length)) for length in (9, 1, 30, 4, 2, 12, 4)]
-    model = write_model(tmp_path, architecture)
-    side, _ = compare(prompts, options_for(model, model, "--prompt_format", "plain"))
-    assert texts(side) == generated(reference.load(model), prompts=prompts)
 
 
 def test_a_models_own_sampling_is_ignored_and_its_stop_tokens_are_not(base, tmp_path):

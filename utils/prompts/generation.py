@@ -1,7 +1,7 @@
 """Load a model and have it answer."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +12,13 @@ from transformers import GenerationConfig
 from utils.data.tokenizing.prompt_form import recall_form
 from utils.data.tokenizing.tokenizer import end_token_id
 from utils.errors import UserError
-from utils.model.configuration import position_limit
+from utils.model.configuration import length_limits, position_limit
 from utils.model.loading import DTYPES, check_token_ids, load_model
+from utils.model.objective import Objective
 from utils.model.transforms.base import Placement
 from utils.prompts.flags import PromptEvalFlags
 from utils.prompts.generator import TextGenerator
+from utils.prompts.packed_decoding import PackedDecoder
 
 _BATCH_TOKENS = 4096  # about 2 GiB of keys and values for a 7b model
 
@@ -27,18 +29,20 @@ class Answer:
     ended: bool  # by a stop token, and not by the limit
 
 
-def _load(generator: TextGenerator, dtype_name: str, device: torch.device) -> Any:
+def _load(generator: TextGenerator, dtype_name: str, device: torch.device) -> tuple[Any, Objective | None]:
+    """Without an objective, the model is as transformers made it."""
     loaded = load_model(generator.config, generator.settings)
     model = loaded.model
     slow = model.dtype == torch.float16 and device.type == "cpu"
     dtype = DTYPES.get(dtype_name, torch.float32 if slow else model.dtype)
     if getattr(generator.config, "quantization_config", None) and not generator.settings.init_adapter:
-        return model.eval()  # transformers has placed it, and its tensors take no other dtype
-    generator.place(generator.transform(loaded), Placement(dtype, device))
-    return model.eval()
+        return model.eval(), None  # transformers has placed it, and its tensors take no other dtype
+    transformed = generator.transform(loaded)
+    generator.place(transformed, Placement(dtype, device))
+    return model.eval(), Objective(transformed, dtype)
 
 
-def _stop_tokens(model: Any, generator: TextGenerator) -> list[int]:
+def stop_tokens(model: Any, generator: TextGenerator) -> list[int]:
     tokenizer, own = generator.tokenizer, model.generation_config.eos_token_id
     stops = [*recall_form(tokenizer)[1], end_token_id(tokenizer, generator.settings), tokenizer.eos_token_id]
     stops += own if isinstance(own, list) else [own]
@@ -61,16 +65,58 @@ def _batches(
     yield batch
 
 
-def _answers(model: Any, tokenizer: Any, prompts: list[list[int]], most_tokens: int) -> list[Answer]:
-    stops, width = model.generation_config.eos_token_id, max(map(len, prompts))
-    ids = torch.tensor([[min(stops)] * (width - len(p)) + p for p in prompts], device=model.device)
-    mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=model.device)
-    rows, answers = model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=most_tokens), []
-    for row in rows[:, width:].tolist():
-        end = next((at for at, token in enumerate(row) if token in stops), len(row))
-        text = tokenizer.decode(row[:end], clean_up_tokenization_spaces=False)
-        answers.append(Answer(text.strip(), ended=end < len(row)))
-    return answers
+def _progress(batches: Iterable[Any]) -> Iterable[Any]:
+    return tqdm(list(batches), "Answering", leave=False, unit=" batches", disable=None)
+
+
+def _generate(
+    model: Any, prompts: list[list[int]], options: PromptEvalFlags, limit: int, stops: list[int]
+) -> Iterator[tuple[int, list[int]]]:
+    """Each answer's prompt and tokens, by transformers' own decoding."""
+    # In place of the model's own, whose sampling or penalties would make the two models hard to compare.
+    model.generation_config = GenerationConfig(
+        eos_token_id=stops,
+        pad_token_id=min(stops),
+        num_beams=options.num_beams,
+        num_return_sequences=options.num_return_sequences,
+        do_sample=options.top_k is not None,
+        top_k=options.top_k,
+    )
+    longest = max(map(len, prompts)) + options.max_new_tokens
+    # Some models with an attention of their own ignore a padding mask, and LongRoPE goes by the longest row.
+    may_pad = model.is_backend_compatible() and all(longest <= at for at in length_limits(model.config))
+    for batch in _progress(_batches(prompts, options, limit, may_pad)):
+        torch.manual_seed(options.seed)
+        asked = [prompts[index] for index in batch]
+        width = max(map(len, asked))
+        ids = torch.tensor([[min(stops)] * (width - len(p)) + p for p in asked], device=model.device)
+        mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in asked], device=model.device)
+        room = min(limit - width, options.max_new_tokens)
+        rows = model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=room)
+        for number, row in enumerate(rows[:, width:].tolist()):
+            yield batch[number // options.num_return_sequences], row
+
+
+def _packed_decoder(
+    objective: Objective, prompts: list[list[int]], options: PromptEvalFlags, limit: int
+) -> PackedDecoder | None:
+    # It sets aside room for each whole answer, which pays only if a batch holds several.
+    if options.num_beams > 1 or options.top_k is not None or 2 * options.max_new_tokens > _BATCH_TOKENS:
+        return None
+    decoder = PackedDecoder(
+        objective, prompts, [min(limit - len(p), options.max_new_tokens) for p in prompts]
+    )
+    return decoder if decoder.serves() else None
+
+
+def _decode_packed(decoder: PackedDecoder, stops: list[int]) -> Iterator[tuple[int, list[int]]]:
+    for group in _progress(decoder.batches(_BATCH_TOKENS)):
+        yield from zip(group.chosen.tolist(), decoder.decode(group, stops), strict=True)
+
+
+def as_answer(row: list[int], tokenizer: Any, stops: list[int]) -> Answer:
+    end = next((at for at, token in enumerate(row) if token in stops), len(row))
+    return Answer(tokenizer.decode(row[:end], clean_up_tokenization_spaces=False).strip(), end < len(row))
 
 
 def answer_all(
@@ -78,29 +124,16 @@ def answer_all(
 ) -> list[list[Answer]]:
     """The model is freed on return, so that only one is ever in memory."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    limit, each = position_limit(generator.config) or sys.maxsize, options.num_return_sequences
+    limit = position_limit(generator.config) or sys.maxsize
+    answers: list[list[Answer]] = [[] for _ in prompts]
     try:
-        model = _load(generator, options.dtype, device)
+        model, objective = _load(generator, options.dtype, device)
         check_token_ids(model, max(map(max, prompts)))
-        stops = _stop_tokens(model, generator)
-        # In place of the model's own, whose sampling or penalties would make the two models hard to compare.
-        model.generation_config = GenerationConfig(
-            eos_token_id=stops,
-            pad_token_id=min(stops),
-            num_beams=options.num_beams,
-            num_return_sequences=options.num_return_sequences,
-            do_sample=options.top_k is not None,
-            top_k=options.top_k,
-        )
-        answers: list[list[Answer]] = [[] for _ in prompts]
-        # Some models with an attention of their own take no notice of a padding mask.
-        batches = list(_batches(prompts, options, limit, may_pad=model.is_backend_compatible()))
-        for batch in tqdm(batches, "Answering", leave=False, unit=" batches", disable=None):
-            torch.manual_seed(options.seed)
-            asked = [prompts[index] for index in batch]
-            room = min(limit - max(map(len, asked)), options.max_new_tokens)
-            for number, answer in enumerate(_answers(model, generator.tokenizer, asked, room)):
-                answers[batch[number // each]].append(answer)
+        stops = stop_tokens(model, generator)
+        decoder = objective and _packed_decoder(objective, prompts, options, limit)
+        rows = _decode_packed(decoder, stops) if decoder else _generate(model, prompts, options, limit, stops)
+        for index, row in rows:
+            answers[index].append(as_answer(row, generator.tokenizer, stops))
     except torch.OutOfMemoryError as error:
         raise UserError(
             f"{generator.name} does not fit in the GPU's memory.",

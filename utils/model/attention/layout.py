@@ -1,7 +1,7 @@
 """Which tokens of a packed row see which, in the forms that the kernels need."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -58,6 +58,7 @@ class Packing:
         self.longest = int(positions.max()) + 1
         self.fused_blocks = False  # whether blocks may take our code in place of their own
         self.kernel: Any = None  # in place of a device's own, where only memory is measured
+        self.kv_cache: KvCache | None = None  # in decoding, where these are a longer row's newest tokens
         self._scored: Packing | None = None
         self.windows_seen: list[int | None] = []  # one per call, for the start-up check
         self.cache: dict[Any, Any] = {}  # what a kernel or a block derives from it, for the next block
@@ -116,3 +117,21 @@ class Packing:
                 batches[-1].append((len(run), seen))
                 keys += len(seen)
         return [Sequences.of(runs, self.device, self.needs_gathering) for runs in batches]
+
+
+@dataclass
+class KvCache:
+    """Each attention's keys and values for a whole row, whose queries are the tokens now being fed."""
+
+    row: Packing
+    _layers: list[Sequence[Tensor]] = field(default_factory=list)
+
+    def update(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        assert self.row.query_rows is not None
+        if layer == len(self._layers):
+            # Heads first in memory, as attention wants them.
+            shapes = ((new.shape[1], len(self.row.positions), new.shape[2]) for new in (key, value))
+            self._layers.append([value.new_zeros(shape).transpose(0, 1) for shape in shapes])
+        keys, values = self._layers[layer]
+        keys[self.row.query_rows], values[self.row.query_rows] = key, value
+        return keys, values
