@@ -2,6 +2,7 @@
 """A baseline's and a fine-tuned model's answers to the same prompts, side by side."""
 
 from utils.console import run_and_explain, start_log
+from utils.cpu.heap import configure_host_allocator
 from utils.machine.ranks import Ranks
 from utils.printable import printable
 from utils.prompts.flags import parse_options
@@ -14,6 +15,7 @@ def main(ranks: Ranks) -> None:
     notes: list[str] = []
     prompts = read_prompts(options.prompts, notes) if options.prompts else BUILT_IN[options.language]
 
+    configure_host_allocator()
     # Imported only now, so that the checks above answer at once.
     from rich.console import Console
 

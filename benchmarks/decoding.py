@@ -2,7 +2,7 @@
 
     python -m benchmarks.decoding MODEL PROMPTS [flags of prompt_eval.py]
 
-Both sides load the model and answer the same tokens, without imports.
+Both sides load the model and answer the same tokens, with our allocator setting. Imports are not timed.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import time
 import torch
 from transformers import AutoModelForCausalLM
 
+from utils.cpu import heap
 from utils.data.tokenizing.prompt_form import FORMS, recall_system_prompt
 from utils.prompts.flags import PromptEvalFlags, parse_options
 from utils.prompts.generation import Answer, answer_all, as_answer, stop_tokens
@@ -24,6 +25,7 @@ def by_generate(
     device, tokenizer = "cuda" if torch.cuda.is_available() else "cpu", generator.tokenizer
     dtype = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(options.dtype, "auto")
     model = AutoModelForCausalLM.from_pretrained(generator.name, dtype=dtype, device_map=device)
+    heap.keep_freed_host_memory()
     stops, answers = stop_tokens(model, generator), []
     tokenizer.pad_token_id = stops[0]
     for start in range(0, len(prompts), batch_size):

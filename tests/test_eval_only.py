@@ -63,6 +63,16 @@ def test_a_result_an_adapter_and_a_checkpoint_give_the_runs_own_figures(flags, d
         train_here(*flags, "--eval_only", "--output_dir", data_folder)
 
 
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_a_checkpoint_of_full_fine_tuning_gives_its_own_loss(dtype, flags, tmp_path):
+    flags = [*flags, "--dtype", dtype]
+    run = ["--learning_rate", 0.01, "--max_steps", 4, "--save_steps", 4]
+    before, *_, after = (each["loss"] for each in train_here(*flags, *run)["evaluations"])
+    checkpoint = tmp_path / "out/checkpoints/step-000004"
+    (got,) = train_here(*flags, "--eval_only", "--model_name_or_path", checkpoint)["evaluations"]
+    assert got["loss"] == pytest.approx(after, abs=0.01 * (before - after))
+
+
 def test_evaluation_data_alone_is_enough_and_rows_get_the_trained_system_prompt(flags, tmp_path):
     file = tmp_path / "questions.jsonl"
     file.write_text(

@@ -7,8 +7,8 @@ from transformers import GenerationConfig
 from tests import reference
 from tests.model import families
 from tests.prompts.test_prompt_eval import generated, options_for, texts
-from tests.tiny import ARCHITECTURES, END, PADDED, make_tokenizer, write_model
-from utils.prompts import generation
+from tests.tiny import ARCHITECTURES, END, PADDED, make_model, make_tokenizer, write_model
+from utils.prompts import generation, packed_decoding
 from utils.prompts.comparison import Side
 from utils.prompts.generator import find_generator
 from utils.prompts.packed_decoding import PackedDecoder
@@ -46,6 +46,8 @@ def answer(model, prompts, *flags):
 @pytest.mark.parametrize("name", [name for name in (*ARCHITECTURES, *families.FAMILIES) if name != "qwen2"])
 def test_prompts_asked_together_get_the_answers_that_they_get_alone(name, tmp_path, monkeypatch, fed):
     monkeypatch.setattr(generation, "_BATCH_TOKENS", 80)
+    monkeypatch.setattr(packed_decoding, "_MOST_GROWTH", 1)
+    monkeypatch.setattr(packed_decoding, "_FED_AT_ONCE", 11)
     is_dense, prompts = name in ARCHITECTURES, UNRELATED + RELATED
     folder = (write_model if is_dense else families.write_family)(tmp_path, name)
     own = (reference.load if is_dense else families.load)(folder)
@@ -60,8 +62,9 @@ def test_no_token_is_computed_twice_or_after_a_stop(tmp_path, fed):
     GenerationConfig(eos_token_id=stops).save_pretrained(tmp_path)
     expected = [[f"{text} ".partition(f"{stop} ")[0].strip()] for (text,) in unstopped]
     assert texts(answer(tmp_path, RELATED)) == expected != unstopped
-    assert fed[0] == 14 + 3 + 1 + 1
-    assert sum(fed[1:]) == sum(min(7, len(text.split())) for (text,) in expected)
+    _, prompts, *answers = fed  # the first pass measures the cache
+    assert prompts == 14 + 3 + 1 + 1
+    assert sum(answers) == sum(min(7, len(text.split())) for (text,) in expected)
 
 
 @pytest.mark.parametrize("most", [1, 8])
@@ -79,3 +82,18 @@ def test_each_answer_ends_at_its_own_limit(most, tmp_path, fed):
 def test_one_word_and_one_new_token(tmp_path):
     own = generated(reference.load(write_model(tmp_path, "llama")), prompts=["w3"])
     assert texts(answer(tmp_path, ["w3"], "--max_new_tokens", 1)) == [own[0][0].split()[:1]]
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "bloom", "qwen3_moe", "jamba"])
+def test_a_bf16_model_takes_the_likeliest_token_up_to_rounding(name, tmp_path):
+    model = make_model(name) if name in ARCHITECTURES else families.make_family(name)
+    model.bfloat16().save_pretrained(tmp_path)
+    (tokenizer := make_tokenizer()).save_pretrained(tmp_path)
+    exact, checked = families.load(tmp_path), 0
+    for prompt, (text,) in zip(RELATED, texts(answer(tmp_path, RELATED)), strict=True):
+        ids, start = torch.tensor(tokenizer.encode(f"{prompt} {text}")), len(prompt.split())
+        logits = exact(ids[None]).logits[0, start - 1 : -1]
+        behind = logits.amax(1) - logits.gather(1, ids[start:, None])[:, 0]
+        assert (behind <= 0.1 * logits.std(1)).all()
+        checked += len(behind)
+    assert checked > 20

@@ -37,10 +37,12 @@ def prepacking_serves(dtype: torch.dtype) -> bool:
 
 
 class PrepackedStorage(WeightStorage):
-    def __init__(self, weight: Tensor, dtype: torch.dtype, fan_in_fan_out: bool) -> None:
+    def __init__(
+        self, weight: Tensor, dtype: torch.dtype, fan_in_fan_out: bool, backward: bool = True
+    ) -> None:
         super().__init__(fan_in_fan_out)
         out_by_in = (weight.data.T if fan_in_fan_out else weight.data).to(dtype)
-        self._matrices = (_prepack(out_by_in), _prepack(out_by_in.T))
+        self._matrices = [_prepack(out_by_in), *([_prepack(out_by_in.T)] if backward else [])]
         drop_file_pages(weight.data)
 
     def addmm(

@@ -55,7 +55,9 @@ class TrainedModel:
         return TransformedModel(loaded, settings, Choices(adapters_only=True), sorted(grown))
 
     def place(self, transformed: TransformedModel, placement: Placement) -> None:
-        transformed.place(placement)
+        # Prepacked copies would be those of the base model, which the checkpoint's weights then replace.
+        prepack = placement.prepack and not self.full_checkpoint
+        transformed.place(replace(placement, prepack=prepack, backward=False))
         if self.full_checkpoint:
             copy_weights(self.full_checkpoint, transformed.model)
 

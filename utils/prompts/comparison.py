@@ -1,6 +1,5 @@
 """Ask both models, and lay their answers side by side."""
 
-import gc
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from utils.cpu.heap import release_freed_memory
 from utils.data.tokenizing.prompt_form import FORMS, recall_system_prompt
 from utils.printable import printable
 from utils.prompts.flags import PromptEvalFlags
@@ -47,7 +47,7 @@ def compare(prompts: Sequence[Prompt], options: PromptEvalFlags) -> list[Side]:
     sides = []
     for generator, form, system, encoded in asked:
         sides.append(Side(generator.name, form, answer_all(generator, encoded, options), system))
-        gc.collect()  # layers with a replaced `forward` refer to themselves
+        release_freed_memory()  # layers with a replaced `forward` refer to themselves
     return sides
 
 

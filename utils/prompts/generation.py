@@ -9,6 +9,8 @@ import torch
 from tqdm import tqdm
 from transformers import GenerationConfig
 
+from utils.cpu import heap
+from utils.cpu.prepack import prepacking_serves
 from utils.data.tokenizing.prompt_form import recall_form
 from utils.data.tokenizing.tokenizer import end_token_id
 from utils.errors import UserError
@@ -38,7 +40,9 @@ def _load(generator: TextGenerator, dtype_name: str, device: torch.device) -> tu
     if getattr(generator.config, "quantization_config", None) and not generator.settings.init_adapter:
         return model.eval(), None  # transformers has placed it, and its tensors take no other dtype
     transformed = generator.transform(loaded)
-    generator.place(transformed, Placement(dtype, device))
+    # A prepacked weight keeps its stored dtype, and `generate` runs without autocast.
+    prepack = device.type == "cpu" and model.dtype == dtype and prepacking_serves(dtype)
+    generator.place(transformed, Placement(dtype, device, prepack=prepack))
     return model.eval(), Objective(transformed, dtype)
 
 
@@ -132,6 +136,7 @@ def answer_all(
         stops = stop_tokens(model, generator)
         decoder = objective and _packed_decoder(objective, prompts, options, limit)
         rows = _decode_packed(decoder, stops) if decoder else _generate(model, prompts, options, limit, stops)
+        heap.keep_freed_host_memory()
         for index, row in rows:
             answers[index].append(as_answer(row, generator.tokenizer, stops))
     except torch.OutOfMemoryError as error:
@@ -139,4 +144,6 @@ def answer_all(
             f"{generator.name} does not fit in the GPU's memory.",
             "Give --dtype bf16 or fewer beams, or set CUDA_VISIBLE_DEVICES= to use the CPU.",
         ) from error
+    finally:
+        heap.return_freed_host_memory()
     return answers

@@ -21,6 +21,10 @@ from utils.model.attention.layout import KvCache, Packing
 from utils.model.comparison import choose_path
 from utils.model.objective import Objective, find_decoder
 
+_CACHE_BYTES = 2**30
+_MOST_GROWTH = 4  # beyond it, a pass costs as much for each answer
+_FED_AT_ONCE = 2048
+
 
 class PackedDecoder:
     def __init__(self, objective: Objective, prompts: list[list[int]], most_tokens: Sequence[int]) -> None:
@@ -42,12 +46,16 @@ class PackedDecoder:
         objective.take(Path())
         return False
 
-    def batches(self, tokens: int) -> list[Prefixes]:
-        """Each has room for that many tokens beside the longest prompt."""
+    def batches(self, least_tokens: int) -> list[Prefixes]:
+        """Each has room for that many tokens beside the longest prompt, or more if their cache is small."""
+        first = np.zeros(1, dtype=np.int64)
+        self._feed(first, first, trial := KvCache(Packing(first, self._device)))
+        tokens = min(max(_CACHE_BYTES // trial.nbytes, least_tokens), _MOST_GROWTH * least_tokens)
         prompts = Prefixes.of(self._prompts, range(len(self._prompts)), share=True, whole=True)
         fed = replace(prompts, lengths=self._with_places.lengths[prompts.chosen] - 1)
         return plan_micro_batches(fed, 1, tokens + int(prompts.lengths.max()), packed=True)[0]
 
+    @torch.no_grad()
     def _feed(self, ids: np.ndarray, rows: np.ndarray, cache: KvCache) -> Tensor:
         """The last hidden states of these rows, whose keys and values the cache gains."""
         positions = cache.row.positions
@@ -57,7 +65,11 @@ class PackedDecoder:
             to_device(torch.from_numpy(array[rows])[None], self._device) for array in (ids, positions)
         )
         decoder = find_decoder(self._objective.model)
-        return decoder(input_ids=input_ids, position_ids=position_ids, packing=packing, use_cache=False)[0][0]
+        with self._objective.autocast(self._device):
+            outputs = decoder(
+                input_ids=input_ids, position_ids=position_ids, packing=packing, use_cache=False
+            )
+        return outputs[0][0]
 
     @torch.no_grad()
     def decode(self, group: Prefixes, stops: Collection[int]) -> list[list[int]]:
@@ -69,9 +81,10 @@ class PackedDecoder:
         answers: list[list[int]] = [[] for _ in paths]
         newest = {number: path[starts[number] - 1] for number, path in enumerate(paths)}  # of open answers
         while newest:
+            parts = np.split(rows, range(_FED_AT_ONCE, len(rows), _FED_AT_ONCE))
+            hidden = torch.cat([self._feed(ids, part, cache) for part in parts])
             with self._objective.autocast(self._device):
-                hidden = self._feed(ids, rows, cache)[np.searchsorted(rows, list(newest.values()))]
-                tokens = head(hidden).argmax(-1).tolist()
+                tokens = head(hidden[np.searchsorted(rows, list(newest.values()))]).argmax(-1).tolist()
             for number, token in zip(list(newest), tokens, strict=True):
                 at = starts[number] + len(answers[number])
                 answers[number].append(token)

@@ -32,5 +32,5 @@ def test_pefts_adapter_trains_on_and_ours_is_read_back(family, targets, flags, d
     assert reference.mean_loss(model, rows).item() == pytest.approx(first["loss"], rel=1e-5)
     options = SimpleNamespace(add_eot_token=False, trust_remote_code=False, prompt_format="auto")
     generator = find_generator(str(out / "adapter"), options)
-    asked = generation._load(generator, "fp32", torch.device("cpu"))
+    asked = generation._load(generator, "fp32", torch.device("cpu"))[0]
     assert error(asked(rows[0][None]).logits, load(out)(rows[0][None]).logits) < 1e-5

@@ -21,6 +21,7 @@ from utils.model.attention.layout import AttentionOptions, Packing
 from utils.model.recompute import RandomState, is_recomputing
 
 _TILE_QUERIES = {"cpu": 128, "cuda": 512}
+_TILE_QUERIES_APART = {"cpu": 8, "cuda": 512}  # as in decoding, where they have few keys in common
 _KEY_MULTIPLE = 32  # few distinct shapes, since each one costs a generated kernel
 _MOST_KEYS_KEPT = 1280  # beyond it, a tile's weights are computed again for the backward pass
 
@@ -50,8 +51,9 @@ class _Tile:
 def _make_tiles(packing: Packing, window: int | None, dtype: torch.dtype) -> Iterator[_Tile]:
     positions, ends, device = packing.positions, packing.subtree_ends, packing.device
     masks: dict[Any, Tensor] = {}  # in a long example, nearly all are the same
+    size = (_TILE_QUERIES if (np.diff(packing.queries) == 1).any() else _TILE_QUERIES_APART)[device.type]
     # Backwards, so that each tile's temporaries fit where those of the one before were.
-    for start in reversed(range(0, len(packing.queries), size := _TILE_QUERIES[device.type])):
+    for start in reversed(range(0, len(packing.queries), size)):
         rows = packing.queries[start : start + size]
         earlier = np.arange(rows[-1] + 1)
         seen = np.zeros(len(positions), dtype=bool)

@@ -126,6 +126,10 @@ class KvCache:
     row: Packing
     _layers: list[Sequence[Tensor]] = field(default_factory=list)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for layer in self._layers for tensor in layer)
+
     def update(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         assert self.row.query_rows is not None
         if layer == len(self._layers):

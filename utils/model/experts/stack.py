@@ -32,9 +32,9 @@ class StackStorage:
 class PrepackedStack(StackStorage):
     has_whole = False
 
-    def __init__(self, weight: Tensor, dtype: torch.dtype, fan_in_fan_out: bool) -> None:
+    def __init__(self, weight: Tensor, dtype: torch.dtype, fan_in_fan_out: bool, backward: bool) -> None:
         super().__init__(fan_in_fan_out)
-        self._experts = [PrepackedStorage(matrix, dtype, fan_in_fan_out) for matrix in weight.data]
+        self._experts = [PrepackedStorage(matrix, dtype, fan_in_fan_out, backward) for matrix in weight.data]
 
     def addmm(self, start: Tensor | None, x: Tensor, weight: Tensor, expert: int, backward: bool) -> Tensor:
         return self._experts[expert].addmm(start, x, weight, backward)

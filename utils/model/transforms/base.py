@@ -18,6 +18,7 @@ class Placement:
     prepack: bool = False
     host_embeddings: bool = False
     trainable_dtype: torch.dtype = torch.float32  # `dtype`, where ZeRO holds the fp32 master weights
+    backward: bool = True  # whether there will be a backward pass
 
 
 @dataclass(frozen=True)

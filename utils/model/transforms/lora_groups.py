@@ -133,7 +133,8 @@ def _fuse_weights(layers: Sequence[LinearLayer_LoRA], placement: Placement) -> B
     for matrix in stored:
         drop_file_pages(matrix)
     if placement.prepack:
-        return BaseWeight(torch.empty(0), PrepackedStorage(weight, placement.dtype, fan_in_fan_out=False))
+        storage = PrepackedStorage(weight, placement.dtype, fan_in_fan_out=False, backward=placement.backward)
+        return BaseWeight(torch.empty(0), storage)
     for layer, rows in zip(layers, weight.split([len(matrix) for matrix in stored]), strict=True):
         layer.weight.data = rows
     return BaseWeight(weight, WeightStorage())

@@ -39,10 +39,11 @@ class Prepack(Transform):
     def place(self, placement: Placement) -> list[nn.Parameter]:
         fused = set(self._groups.fused_layers)  # their groups have prepacked them together
         layers = [layer for layer in self.layers if placement.prepack and layer not in fused]
+        dtype, backward = placement.dtype, placement.backward
         for layer in layers:
-            layer.storage = PrepackedStorage(layer.weight, placement.dtype, layer.storage.fan_in_fan_out)
+            layer.storage = PrepackedStorage(layer.weight, dtype, layer.storage.fan_in_fan_out, backward)
         for stack in self.stacks if placement.prepack else ():
-            stack.storage = PrepackedStack(stack.weight, placement.dtype, stack.storage.fan_in_fan_out)
+            stack.storage = PrepackedStack(stack.weight, dtype, stack.storage.fan_in_fan_out, backward)
             # Experts are fused as they load, and so are no map of their file. The export reads that file.
             stack.weight.data = stack.weight.data.new_empty(0)
         return [layer.weight for layer in layers]
