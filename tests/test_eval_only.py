@@ -63,12 +63,12 @@ def test_a_result_an_adapter_and_a_checkpoint_give_the_runs_own_figures(flags, d
         train_here(*flags, "--eval_only", "--output_dir", data_folder)
 
 
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-def test_a_checkpoint_of_full_fine_tuning_gives_its_own_loss(dtype, flags, tmp_path):
-    flags = [*flags, "--dtype", dtype]
-    run = ["--learning_rate", 0.01, "--max_steps", 4, "--save_steps", 4]
+@pytest.mark.parametrize("lora", [[], ["--lora_dim", 2]], ids=["full", "lora"])
+def test_in_bf16_too_a_checkpoint_gives_the_runs_own_loss(lora, flags, tmp_path):
+    flags = [*flags, "--dtype", "bf16"]
+    run = [*lora, "--learning_rate", 1e-3, "--max_steps", 2, "--save_steps", 2]
     before, *_, after = (each["loss"] for each in train_here(*flags, *run)["evaluations"])
-    checkpoint = tmp_path / "out/checkpoints/step-000004"
+    checkpoint = tmp_path / "out/checkpoints/step-000002"
     (got,) = train_here(*flags, "--eval_only", "--model_name_or_path", checkpoint)["evaluations"]
     assert got["loss"] == pytest.approx(after, abs=0.01 * (before - after))
 

@@ -23,7 +23,7 @@ from tests.output.exporting import (
 )
 from tests.tiny import VOCABULARY, error, write_model
 from utils.model.size import measure
-from utils.output import merged
+from utils.output import merged, rounding
 from utils.output.export import bytes_to_save, export
 from utils.output.rounding import round_stochastically
 
@@ -188,3 +188,10 @@ def test_rounding_leaves_every_representable_value_bit_for_bit(dtype):
     assert torch.equal(
         round_stochastically(values.float(), dtype, "").view(torch.int16), values.view(torch.int16)
     )
+
+
+def test_chunks_that_share_their_draws_are_rounded_independently(monkeypatch):
+    monkeypatch.setitem(rounding._CHUNK_ELEMENTS, "cpu", 100)
+    rounded = round_stochastically(torch.full((2000, 100), 1 + 2**-9), torch.bfloat16, "seed")
+    # A column has the same place in every chunk. Its share has a standard deviation of 0.01.
+    assert ((rounded > 1).float().mean(0) - 0.25).abs().max() < 0.04

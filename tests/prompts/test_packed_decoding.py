@@ -23,7 +23,7 @@ UNRELATED = [words(length, length) for length in (9, 1, 30, 4, 2, 12)]
 RELATED = [f"{words(50, 14)} {end}".strip() for end in ("w1 w2 w3", "w1 w2 w7", "w8", "", "w8")]
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def fed(monkeypatch):
     """How many tokens each pass of packed decoding took."""
     counts, feed = [], PackedDecoder._feed
@@ -33,6 +33,7 @@ def fed(monkeypatch):
         return feed(self, ids, rows, cache)
 
     monkeypatch.setattr(PackedDecoder, "_feed", counting)
+    monkeypatch.setattr(generation, "_LEAST_PACKED_TOKENS", 0)
     return counts
 
 
@@ -85,7 +86,9 @@ def test_one_word_and_one_new_token(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bloom", "qwen3_moe", "jamba"])
-def test_a_bf16_model_takes_the_likeliest_token_up_to_rounding(name, tmp_path):
+@pytest.mark.parametrize("least_packed", [0, 10**6])
+def test_a_bf16_model_takes_the_likeliest_token_up_to_rounding(name, least_packed, tmp_path, monkeypatch):
+    monkeypatch.setattr(generation, "_LEAST_PACKED_TOKENS", least_packed)
     model = make_model(name) if name in ARCHITECTURES else families.make_family(name)
     model.bfloat16().save_pretrained(tmp_path)
     (tokenizer := make_tokenizer()).save_pretrained(tmp_path)

@@ -22,6 +22,7 @@ from tests.tiny import END, make_tokenizer, write_model
 from utils.data.prepare import prepare_data
 from utils.data.tokenizing.prompt_form import recall_form
 from utils.errors import UserError
+from utils.prompts import generation
 from utils.prompts.comparison import Side, compare, show
 from utils.prompts.flags import parse_options
 from utils.prompts.generation import Answer
@@ -56,6 +57,11 @@ def generated(model, form="{}", prompts=PROMPTS, **decoding):
         ]
         results.append([tokenizer.decode(row).partition("</s>")[0].strip() for row in rows])
     return results
+
+
+@pytest.fixture(autouse=True)
+def packed_however_few(monkeypatch):
+    monkeypatch.setattr(generation, "_LEAST_PACKED_TOKENS", 0)
 
 
 @pytest.fixture(scope="module")

@@ -23,6 +23,7 @@ from utils.prompts.generator import TextGenerator
 from utils.prompts.packed_decoding import PackedDecoder
 
 _BATCH_TOKENS = 4096  # about 2 GiB of keys and values for a 7b model
+_LEAST_PACKED_TOKENS = 1024  # fewer do not repay the start-up comparison
 
 
 @dataclass(frozen=True)
@@ -104,8 +105,11 @@ def _generate(
 def _packed_decoder(
     objective: Objective, prompts: list[list[int]], options: PromptEvalFlags, limit: int
 ) -> PackedDecoder | None:
+    if options.num_beams > 1 or options.top_k is not None:
+        return None
     # It sets aside room for each whole answer, which pays only if a batch holds several.
-    if options.num_beams > 1 or options.top_k is not None or 2 * options.max_new_tokens > _BATCH_TOKENS:
+    tokens = sum(len(prompt) + options.max_new_tokens for prompt in prompts)
+    if tokens < _LEAST_PACKED_TOKENS or 2 * options.max_new_tokens > _BATCH_TOKENS:
         return None
     decoder = PackedDecoder(
         objective, prompts, [min(limit - len(p), options.max_new_tokens) for p in prompts]

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from lora import LinearLayer_LoRA, WeightStorage, base_linear, compute_dtype, is_conv1d, is_linear
 from utils.cpu.norms import CpuLayerNorm, CpuRmsNorm
 from utils.model.recompute import recomputable
-from utils.model.transforms.base import Transform
+from utils.model.transforms.base import Placement, Transform
 
 _TANH_GELUS = ("NewGELUActivation", "FastGELUActivation", "BloomGelu")
 _PLAIN_MATRIX = WeightStorage()
@@ -110,6 +110,7 @@ class FastLayers(Transform):
     def apply(self, model: Any) -> None:
         head: Any = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
         modules: dict[str, Any] = dict(model.named_modules())
+        self._norms: list[nn.Module] = []
         for name, module in modules.items():
             if module is head and type(module) is nn.Linear:
                 head.forward = MethodType(_head, head)  # transformers and the loss know it by its class
@@ -117,9 +118,20 @@ class FastLayers(Transform):
                 model.set_submodule(name, FastLinear(module, name).train(module.training))
             elif type(module) is nn.LayerNorm:
                 modules[name].forward = MethodType(_layer_norm, module)
+                self._norms.append(module)
             elif type(module).__name__ in _TANH_GELUS:
                 module.forward = MethodType(_tanh_gelu, module)
             elif isinstance(module, nn.Embedding):
                 module.register_forward_hook(_cast_output)
             elif norm := _as_rms_norm(module):
                 module.forward = norm.forward
+                self._norms.append(module)
+
+    def place(self, placement: Placement) -> list[nn.Parameter]:
+        """A CPU computes norms from fp32 weights. Near 1, 16 bits would lose what training gave them."""
+        if placement.backward or placement.partition or placement.device.type != "cpu":
+            return []
+        parameters = [parameter for norm in self._norms for parameter in norm.parameters()]
+        for parameter in parameters:
+            parameter.data = parameter.data.to(torch.float32, copy=True)
+        return parameters
