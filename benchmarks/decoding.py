@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from utils.cpu import heap
 from utils.data.tokenizing.prompt_form import FORMS, recall_system_prompt
+from utils.model.loading import DTYPES
 from utils.prompts.flags import PromptEvalFlags, parse_options
 from utils.prompts.generation import Answer, answer_all, as_answer, stop_tokens
 from utils.prompts.generator import TextGenerator, encode_prompt, find_generator
@@ -23,7 +24,7 @@ def by_generate(
     generator: TextGenerator, prompts: list[list[int]], options: PromptEvalFlags, batch_size: int
 ) -> list[Answer]:
     device, tokenizer = "cuda" if torch.cuda.is_available() else "cpu", generator.tokenizer
-    dtype = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(options.dtype, "auto")
+    dtype = DTYPES.get(options.dtype, "auto")
     model = AutoModelForCausalLM.from_pretrained(generator.name, dtype=dtype, device_map=device)
     heap.keep_freed_host_memory()
     stops, answers = stop_tokens(model, generator), []
