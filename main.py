@@ -1,12 +1,11 @@
 #!/usr/bin/env python3
 """Supervised fine-tuning of a causal language model, with LoRA, on DeepSpeed."""
 
-import gc
 import sys
 from functools import partial
 
 from utils.console import run_and_explain, start_log
-from utils.cpu.heap import configure_host_allocator
+from utils.cpu.heap import configure_host_allocator, importing_libraries
 from utils.machine.allocator import configure_gpu_allocator
 from utils.machine.device_check import start_device_check
 from utils.machine.ranks import Ranks
@@ -19,7 +18,8 @@ def export(ranks: Ranks) -> None:
 
     checkpoint, settings = parse_export(sys.argv[2:])
     start_log(ranks)
-    from utils.export_checkpoint import export_checkpoint
+    with importing_libraries():
+        from utils.export_checkpoint import export_checkpoint
 
     if ranks.is_first:
         export_checkpoint(checkpoint, settings)
@@ -29,7 +29,8 @@ def main(ranks: Ranks) -> None:
     settings = parse_settings()
     log = start_log(ranks)
     if settings.preview_data is not None:
-        from utils import eval_only, run
+        with importing_libraries():
+            from utils import eval_only, run
 
         log.info((eval_only if settings.eval_only else run).preview(settings, settings.preview_data))
         return
@@ -46,11 +47,9 @@ def main(ranks: Ranks) -> None:
     configure_host_allocator()
     with start_device_check(settings, ranks) as device_check:
         # Imported only now, so that the checks above answer at once, and the probe's start overlaps ours.
-        gc.disable()
-        from utils import eval_only, run
+        with importing_libraries():
+            from utils import eval_only, run
 
-        gc.freeze()  # the collector need not walk these libraries again, which saves a second
-        gc.enable()
         if settings.eval_only:
             start = partial(eval_only.evaluate_model, eval_only.prepare(settings, device_check))
         else:

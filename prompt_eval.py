@@ -2,7 +2,7 @@
 """A baseline's and a fine-tuned model's answers to the same prompts, side by side."""
 
 from utils.console import run_and_explain, start_log
-from utils.cpu.heap import configure_host_allocator
+from utils.cpu.heap import configure_host_allocator, importing_libraries
 from utils.machine.ranks import Ranks
 from utils.printable import printable
 from utils.prompts.flags import parse_options
@@ -17,9 +17,10 @@ def main(ranks: Ranks) -> None:
 
     configure_host_allocator()
     # Imported only now, so that the checks above answer at once.
-    from rich.console import Console
+    with importing_libraries():
+        from rich.console import Console
 
-    from utils.prompts.comparison import compare, show
+        from utils.prompts.comparison import compare, show
 
     for note in notes:
         log.info("Note: %s", printable(note))

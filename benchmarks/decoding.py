@@ -2,21 +2,25 @@
 
     python -m benchmarks.decoding MODEL PROMPTS [flags of prompt_eval.py]
 
-Both sides load the model and answer the same tokens, with our allocator setting. Imports are not timed.
+Each side loads the model and answers the same tokens in a process of its own. Imports are not timed.
 """
 
 import argparse
+import multiprocessing
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import torch
 from transformers import AutoModelForCausalLM
 
 from utils.cpu import heap
-from utils.data.tokenizing.prompt_form import FORMS, recall_system_prompt
 from utils.model.loading import DTYPES
+from utils.prompts.comparison import write_prompts
 from utils.prompts.flags import PromptEvalFlags, parse_options
 from utils.prompts.generation import Answer, answer_all, as_answer, stop_tokens
-from utils.prompts.generator import TextGenerator, encode_prompt, find_generator
+from utils.prompts.generator import TextGenerator
 from utils.prompts.questions import read_prompts
 
 
@@ -44,6 +48,20 @@ def by_generate(
     return answers
 
 
+def by_us(generator: TextGenerator, prompts: list[list[int]], options: PromptEvalFlags) -> list[Answer]:
+    return [answer for (answer,) in answer_all(generator, prompts, options)]
+
+
+def _timed(answer: Callable[[], list[Answer]]) -> tuple[list[Answer], float]:
+    started = time.perf_counter()
+    return answer(), time.perf_counter() - started
+
+
+def timed_apart(answer: Callable[[], list[Answer]]) -> tuple[list[Answer], float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_timed, answer).result()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
@@ -53,24 +71,20 @@ def main() -> None:
     models = ["--model_name_or_path_baseline", own.model, "--model_name_or_path_finetune", own.model]
     options = parse_options([*models, "--prompts", own.prompts, *others])
     assert options.prompts
-    generator = find_generator(own.model, options)
-    system = options.system_prompt
-    system = recall_system_prompt(generator.tokenizer) if system is None else system
-    form = generator.form or FORMS["human"]
-    prompts = [encode_prompt(p, generator, form, system) for p in read_prompts(options.prompts, [])]
+    generator, _, _, prompts = write_prompts(read_prompts(options.prompts, []), options)[0]
     prompts.sort(key=len)  # so that `generate` pads little
     print(f"{len(prompts):,} prompts of {sum(map(len, prompts)) / len(prompts):,.0f} tokens on average")
 
-    started = time.perf_counter()
-    ours = [answer for (answer,) in answer_all(generator, prompts, options)]
-    our_seconds = time.perf_counter() - started
-    print(f"step1-sft: {our_seconds:.1f} s", flush=True)
-    for size in own.batch_sizes:
-        started = time.perf_counter()
-        same = sum(a == b for a, b in zip(ours, by_generate(generator, prompts, options, size), strict=True))
-        seconds = time.perf_counter() - started
+    peers = {
+        size: timed_apart(partial(by_generate, generator, prompts, options, size)) for size in own.batch_sizes
+    }
+    heap.configure_host_allocator()  # as prompt_eval.py does. Its small kernel caches could slow the peers
+    ours, our_seconds = timed_apart(partial(by_us, generator, prompts, options))
+    print(f"step1-sft: {our_seconds:.1f} s")
+    for size, (answers, seconds) in peers.items():
+        same = sum(a == b for a, b in zip(ours, answers, strict=True))
         lead = seconds / our_seconds
-        print(f"generate, batches of {size}: {seconds:.1f} s, {lead:.1f}x; {same} answers equal", flush=True)
+        print(f"generate, batches of {size}: {seconds:.1f} s, {lead:.1f}x; {same} answers equal")
 
 
 if __name__ == "__main__":

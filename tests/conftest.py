@@ -10,6 +10,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 import pytest
 import torch
 
+from tests.runs import freeze_heap
 from tests.tiny import write_data, write_model
 from utils.machine import kernel_check
 from utils.training import startup_checks
@@ -25,6 +26,11 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    freeze_heap()
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Ways to run the product: in this process, through its command line, or many runs in one launch."""
 
+import gc
 import json
 import os
 import signal
@@ -43,6 +44,12 @@ def comm():
     return _open_for_good.enter_context(init_distributed(Ranks.from_environment(), device))
 
 
+def freeze_heap():
+    """A run collects garbage several times. Walking the libraries each time would take longer than the run."""
+    gc.collect()
+    gc.freeze()
+
+
 class _NoProbe:
     def submit(self, matmuls):
         pass
@@ -60,6 +67,7 @@ def train_here(*flags, **options):
         # Below main.py's checks a CPU runs fp16 too, which DeepSpeed would refuse at stage 3.
         comm()
         with patch.object(type(import_deepspeed().get_accelerator()), "is_fp16_supported", lambda _: True):
+            freeze_heap()
             return _train_here(*(flag for flag in flags if flag != WHOLE_IF_IT_FITS), **options)
 
 

@@ -8,8 +8,8 @@ import os
 import platform
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,17 @@ def configure_host_allocator() -> None:
     # Each new shape leaves a CPU kernel in these caches, and a thousand of them pin gigabytes of heap.
     for cache_size in _KERNEL_CACHES:
         os.environ.setdefault(cache_size, str(KERNELS_CACHED))
+
+
+@contextmanager
+def importing_libraries() -> Iterator[None]:
+    """The garbage collector never walks what is imported inside, which saves a second or two."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def cache_kernels_for_experts() -> None:

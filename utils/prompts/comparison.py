@@ -13,7 +13,7 @@ from utils.data.tokenizing.prompt_form import FORMS, recall_system_prompt
 from utils.printable import printable
 from utils.prompts.flags import PromptEvalFlags
 from utils.prompts.generation import Answer, answer_all
-from utils.prompts.generator import encode_prompt, find_generator
+from utils.prompts.generator import TextGenerator, encode_prompt, find_generator
 from utils.prompts.questions import Prompt, as_conversation, last_turn
 
 _TITLES = ("Baseline", "Fine-tuned")
@@ -28,7 +28,10 @@ class Side:
     system: str = ""  # of the prompts that have none
 
 
-def compare(prompts: Sequence[Prompt], options: PromptEvalFlags) -> list[Side]:
+def write_prompts(
+    prompts: Sequence[Prompt], options: PromptEvalFlags
+) -> list[tuple[TextGenerator, str, str, list[list[int]]]]:
+    """Each model with its form, its system prompt and the prompts' tokens. No weights are loaded."""
     names = (options.model_name_or_path_baseline, options.model_name_or_path_finetune)
     generators = [find_generator(name, options) for name in names]
     # A model that knows no form sees the text that the other was trained on, or else Human/Assistant.
@@ -39,13 +42,15 @@ def compare(prompts: Sequence[Prompt], options: PromptEvalFlags) -> list[Side]:
     systems = [
         own or max(trained) if options.system_prompt is None else options.system_prompt for own in trained
     ]
-    # Every prompt is checked against both before either model is loaded.
-    asked = [
+    return [
         (generator, form, system, [encode_prompt(prompt, generator, form, system) for prompt in prompts])
         for generator, form, system in zip(generators, forms, systems, strict=True)
     ]
+
+
+def compare(prompts: Sequence[Prompt], options: PromptEvalFlags) -> list[Side]:
     sides = []
-    for generator, form, system, encoded in asked:
+    for generator, form, system, encoded in write_prompts(prompts, options):
         sides.append(Side(generator.name, form, answer_all(generator, encoded, options), system))
         release_freed_memory()  # layers with a replaced `forward` refer to themselves
     return sides

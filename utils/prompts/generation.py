@@ -14,6 +14,7 @@ from utils.cpu.prepack import prepacking_serves
 from utils.data.tokenizing.prompt_form import recall_form
 from utils.data.tokenizing.tokenizer import end_token_id
 from utils.errors import UserError
+from utils.machine.memory import free_host_bytes, resident_bytes
 from utils.model.configuration import length_limits, position_limit
 from utils.model.loading import DTYPES, check_token_ids, load_model
 from utils.model.objective import Objective
@@ -23,6 +24,7 @@ from utils.prompts.generator import TextGenerator
 from utils.prompts.packed_decoding import PackedDecoder
 
 _BATCH_TOKENS = 4096  # about 2 GiB of keys and values for a 7b model
+_WORKING_BYTES = 2**31  # beyond it, freed heap goes back to the system
 _LEAST_PACKED_TOKENS = 1024  # fewer do not repay the start-up comparison
 
 
@@ -140,7 +142,9 @@ def answer_all(
         stops = stop_tokens(model, generator)
         decoder = objective and _packed_decoder(objective, prompts, options, limit)
         rows = _decode_packed(decoder, stops) if decoder else _generate(model, prompts, options, limit, stops)
-        heap.keep_freed_host_memory()
+        if objective and device.type == "cpu":
+            used = resident_bytes()
+            objective.blocks.between = heap.keep_within(used + _WORKING_BYTES, used + free_host_bytes())
         for index, row in rows:
             answers[index].append(as_answer(row, generator.tokenizer, stops))
     except torch.OutOfMemoryError as error:

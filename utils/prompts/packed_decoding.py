@@ -17,7 +17,7 @@ from utils.data.batching.prefixes import Prefixes
 from utils.data.examples import Examples
 from utils.errors import UserError
 from utils.machine.memory_plan import Path
-from utils.model.attention.layout import KvCache, Packing
+from utils.model.attention.layout import KvCache
 from utils.model.comparison import choose_path
 from utils.model.objective import Objective, find_decoder
 
@@ -49,7 +49,7 @@ class PackedDecoder:
     def batches(self, least_tokens: int) -> list[Prefixes]:
         """Each has room for that many tokens beside the longest prompt, or more if their cache is small."""
         first = np.zeros(1, dtype=np.int64)
-        self._feed(first, first, trial := KvCache(Packing(first, self._device)))
+        self._feed(first, first, trial := KvCache(first, self._device))
         tokens = min(max(_CACHE_BYTES // trial.nbytes, least_tokens), _MOST_GROWTH * least_tokens)
         prompts = Prefixes.of(self._prompts, range(len(self._prompts)), share=True, whole=True)
         fed = replace(prompts, lengths=self._with_places.lengths[prompts.chosen] - 1)
@@ -58,9 +58,8 @@ class PackedDecoder:
     @torch.no_grad()
     def _feed(self, ids: np.ndarray, rows: np.ndarray, cache: KvCache) -> Tensor:
         """The last hidden states of these rows, whose keys and values the cache gains."""
-        positions = cache.row.positions
-        cache.row, packing = Packing(positions, self._device, rows), Packing(positions[rows], self._device)
-        packing.kv_cache, packing.fused_blocks = cache, self._objective.path.fused_blocks
+        positions, packing = cache.row.positions, cache.start_pass(rows)
+        packing.fused_blocks = self._objective.path.fused_blocks
         input_ids, position_ids = (
             to_device(torch.from_numpy(array[rows])[None], self._device) for array in (ids, positions)
         )
@@ -75,7 +74,7 @@ class PackedDecoder:
     def decode(self, group: Prefixes, stops: Collection[int]) -> list[list[int]]:
         """The new tokens of each of the group's prompts, up to and including a stop token."""
         batch, head = collate(self._with_places, group, True), self._objective.model.get_output_embeddings()
-        ids, cache = batch.input_ids[0].numpy(), KvCache(Packing(batch.positions, self._device))
+        ids, cache = batch.input_ids[0].numpy(), KvCache(batch.positions, self._device)
         paths, starts = [path for path, _ in batch.examples], self._prompts.lengths[group.chosen]
         rows = np.unique(np.concatenate([path[:start] for path, start in zip(paths, starts, strict=True)]))
         answers: list[list[int]] = [[] for _ in paths]

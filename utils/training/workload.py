@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ _STEPS_SAMPLED = 2000
 _EXAMPLES_SORTED = 4096
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Scaled:
     """Measures the largest micro-batch, and if need be the longest example alone. Between them is a line."""
 
@@ -31,8 +31,8 @@ class _Scaled:
     trains: bool
     examples: Examples
     company: list[int]  # the longest example, and those that may join it
-    most_tokens: int
     device: str
+    most_tokens: int = 0
     _measured: dict[tuple[Keeping, int], Activations | None] = field(default_factory=dict)
 
     def _group(self, count: int) -> Prefixes:
@@ -106,7 +106,7 @@ def workloads(
     company = list(dict.fromkeys([int(lengths.argmax()), *others.tolist()]))
 
     def on_path(path: Path) -> Workload:
-        scaled = _Scaled(meter, path, not settings.eval_only, examples, company, 0, device)
+        scaled = partial(_Scaled, meter, path, not settings.eval_only, examples, company, device)
         work = Workload(
             device=device,
             value_bytes=dtype.itemsize,
@@ -114,16 +114,17 @@ def workloads(
             longest=longest,
             step_tokens=int(lengths[largest].sum()) // ranks + longest * (ranks > 1),
             process_bytes=0,
-            meter=scaled,
+            meter=scaled(),
             path=path,
             budget_is_given=bool(settings.max_tokens_per_micro_batch),
             saves_model=not (settings.eval_only or settings.save_adapter_only),
         )
         work = _with_sharing(work, examples, steps) if path.shares_prefixes else work
-        scaled.most_tokens = min(work.step_tokens, settings.max_tokens_per_micro_batch or work.most_tokens)
+        most_tokens = min(work.step_tokens, settings.max_tokens_per_micro_batch or work.most_tokens)
+        work = replace(work, meter=scaled(most_tokens))
         if held_out.lengths.max(initial=0) > longest:
             alone = [int(held_out.lengths.argmax())]
-            work = replace(work, evaluation_meter=_Scaled(meter, path, False, held_out, alone, 0, device))
+            work = replace(work, evaluation_meter=_Scaled(meter, path, False, held_out, alone, device))
         return work
 
     first = Keeping(checkpointed_blocks=meter.blocks * settings.gradient_checkpointing)

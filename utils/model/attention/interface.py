@@ -79,7 +79,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, packing: Packing, options:
         query = query.index_select(0, rows)
     with torch.autocast(query.device.type, enabled=False):
         if (cached := packing.kv_cache) is not None:
-            keys, values = cached.update(len(packing.windows_seen) - 1, key, value)
+            keys, values = cached.update(key, value)
             return by_matmul(query, keys, values, cached.row, options)
         kernel = choose_kernel(query, key, value, packing, options)
         output = (partial(varlen.attend, kernel) if kernel else by_matmul)(

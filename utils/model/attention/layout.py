@@ -1,7 +1,7 @@
 """Which tokens of a packed row see which, in the forms that the kernels need."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -119,23 +119,34 @@ class Packing:
         return [Sequences.of(runs, self.device, self.needs_gathering) for runs in batches]
 
 
-@dataclass
 class KvCache:
     """Each attention's keys and values for a whole row, whose queries are the tokens now being fed."""
 
-    row: Packing
-    _layers: list[Sequence[Tensor]] = field(default_factory=list)
+    def __init__(self, positions: np.ndarray, device: torch.device) -> None:
+        self.row = Packing(positions, device)
+        self._layers: list[Sequence[Tensor]] = []
+        self._next_layer = 0
 
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for layer in self._layers for tensor in layer)
 
-    def update(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    def start_pass(self, rows: np.ndarray) -> Packing:
+        """Returns what the model is to be given with the tokens of these rows."""
+        positions, device = self.row.positions, self.row.device
+        self.row, self._next_layer = Packing(positions, device, rows), 0
+        packing = Packing(positions[rows], device)
+        packing.kv_cache = self
+        return packing
+
+    def update(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Each attention calls this in turn."""
         assert self.row.query_rows is not None
-        if layer == len(self._layers):
+        if self._next_layer == len(self._layers):
             # Heads first in memory, as attention wants them.
             shapes = ((new.shape[1], len(self.row.positions), new.shape[2]) for new in (key, value))
             self._layers.append([value.new_zeros(shape).transpose(0, 1) for shape in shapes])
-        keys, values = self._layers[layer]
+        keys, values = self._layers[self._next_layer]
         keys[self.row.query_rows], values[self.row.query_rows] = key, value
+        self._next_layer += 1
         return keys, values
