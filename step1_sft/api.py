@@ -18,9 +18,9 @@ from step1_sft.rows import Data, PathLike, labelled_sources, save_rows
 def train(
     *,
     model_name_or_path: PathLike | None = None,
-    data_path: "Data | None" = None,
-    sft_only_data_path: "Data | None" = None,
-    eval_data_path: "Data | None" = None,
+    data_path: Data | None = None,
+    sft_only_data_path: Data | None = None,
+    eval_data_path: Data | None = None,
     num_gpus: int = 1,
     **settings: Any,
 ) -> Result:

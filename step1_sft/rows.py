@@ -11,7 +11,7 @@ import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from step1_sft.errors import UserError
 
@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     from datasets import Dataset
     from pandas import DataFrame
 
-PathLike: TypeAlias = str | os.PathLike[str]
-Table: TypeAlias = "Dataset | DataFrame | Sequence[Mapping[str, Any]]"
-Source: TypeAlias = "PathLike | Table | Mapping[str, Table]"
-Data: TypeAlias = "Source | Sequence[Source]"
+type PathLike = str | os.PathLike[str]
+type Table = Dataset | DataFrame | Sequence[Mapping[str, Any]]
+type Source = PathLike | Table | Mapping[str, Table]
+type Data = Source | Sequence[Source]
 
 _ROWS_AT_ONCE = 1000
 _WRITTEN_AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID, os.PathLike)

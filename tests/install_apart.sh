@@ -18,5 +18,3 @@ install() {
 # Saved models are loaded with it. `requests` is the one dependency that transformers 5 does not share, and
 # datasets brings that.
 install transformers-4.57 transformers==4.57.6 huggingface_hub==0.36.0 tokenizers==0.22.1
-# Its interpreter runs the GPU kernels. torch's CPU build comes without it.
-[[ $(uname) != Linux ]] || python -c 'import triton' 2>/dev/null || install triton triton==3.6.0

@@ -45,7 +45,7 @@ def comm():
 
 
 def freeze_heap():
-    """A run collects garbage several times. Walking the libraries each time would take longer than the run."""
+    """A run collects garbage several times, and walking the libraries would take longer than the run."""
     gc.collect()
     gc.freeze()
 

@@ -30,6 +30,7 @@ def test_the_demo_asks_only_for_orders_that_it_did_not_train_on(tmp_path):
 def test_set_up_installs_once_and_again_when_a_requirement_changes(tmp_path):
     checkout = tmp_path / "a checkout"
     shutil.copytree(ROOT / "scripts", checkout / "scripts")
+    shutil.copy(ROOT / ".python-version", checkout)
 
     def set_up(requirements):
         (checkout / "requirements.txt").write_text(requirements)
@@ -48,3 +49,7 @@ def test_set_up_installs_once_and_again_when_a_requirement_changes(tmp_path):
     for _ in range(2):  # a failure must not count as done
         failed = set_up("pip\n./no-such-folder\n")
         assert failed.returncode == 2 and "pip could not install" in failed.stderr
+    (checkout / ".python-version").write_text("3.99\n")
+    assert "older than 3.99. Delete that folder" in set_up("pip\n").stderr
+    shutil.rmtree(checkout / ".venv")
+    assert "Python 3.99 or later is needed" in set_up("pip\n").stderr

@@ -2,8 +2,6 @@
 
 import importlib.util
 import json
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -74,12 +72,9 @@ assert (out[0] - x[0]).norm() < 0.01 * x[0].norm() and not out[1].any() and out[
 """
 
 
-TRITON = Path(sys.prefix, "triton")  # where tests/run.sh puts it, if torch came without
-
-
-@pytest.mark.skipif(not (TRITON.is_dir() or importlib.util.find_spec("triton")), reason="needs Triton")
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 def test_the_kernels_in_tritons_interpreter():
-    done = command("-c", INTERPRETED, env={"TRITON_INTERPRET": "1", "PYTHONPATH": str(TRITON)})
+    done = command("-c", INTERPRETED, env={"TRITON_INTERPRET": "1"})
     assert done.returncode == 0, done.stderr
 
 

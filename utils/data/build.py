@@ -107,7 +107,7 @@ class Builder:
 
         tally, eval_rows = Tally(source, files, selection, limit), []
         for row, encoded in _encoded(self._rows(parts, tally), self._encoder):
-            examples, part = self._fitted(row, encoded, tally), parts[row.number]
+            examples, part = self._fitted(row, encoded, tally), int(parts[row.number])
             origin = self._origin(source, row) if part == _EVAL else ()
             for tokens, loss_mask in examples:
                 writers[part].add(positions[row.number], tokens, loss_mask, origin)
