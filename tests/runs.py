@@ -1,5 +1,6 @@
 """Ways to run the product: in this process, through its command line, or many runs in one launch."""
 
+import atexit
 import gc
 import json
 import os
@@ -48,6 +49,9 @@ def freeze_heap():
     """A run collects garbage several times, and walking the libraries would take longer than the run."""
     gc.collect()
     gc.freeze()
+
+
+atexit.register(gc.unfreeze)  # or Triton's bindings print that they have leaked
 
 
 class _NoProbe:

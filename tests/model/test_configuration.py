@@ -89,6 +89,16 @@ def test_truncated_weights_are_named_before_loading_and_while_loading(weights, k
         AutoModelForCausalLM.from_pretrained(weights.parent)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="an older torch may read it")
+def test_the_bin_format_that_torch_refuses_is_named(model):
+    (model / "model.safetensors").unlink()
+    torch.save(
+        {"wte.weight": torch.ones(2)}, model / "pytorch_model.bin", _use_new_zipfile_serialization=False
+    )
+    with pytest.raises(UserError, match=r"before torch 1\.6"), explain_loading(str(model)):
+        AutoModelForCausalLM.from_pretrained(model)
+
+
 def test_missing_weights_and_a_missing_shard_are_named(model, tmp_path):
     (model / "model.safetensors").unlink()
     with pytest.raises(UserError, match="holds no weights"):

@@ -86,8 +86,7 @@ def test_tensors_that_are_not_loaded_are_carried_over_and_logged(tmp_path, caplo
     assert "tensors that are not loaded (model.visual.*, mtp.*)" in caplog.text
 
 
-@pytest.mark.parametrize("is_zip", [True, False])
-def test_sharded_bin_files_without_the_prefix_and_with_old_buffers(is_zip, tmp_path):
+def test_sharded_bin_files_without_the_prefix_and_with_old_buffers(tmp_path):
     base, out = write_model(tmp_path / "base", "gpt2"), tmp_path / "out"
     tensors = {key.removeprefix("transformer."): tensor for key, tensor in read_tensors(base).items()}
     tensors |= {
@@ -98,7 +97,7 @@ def test_sharded_bin_files_without_the_prefix_and_with_old_buffers(is_zip, tmp_p
     files = {key: f"pytorch_model-0000{1 + index % 2}-of-00002.bin" for index, key in enumerate(tensors)}
     for file in set(files.values()):
         part = {key: tensor for key, tensor in tensors.items() if files[key] == file}
-        torch.save(part, base / file, _use_new_zipfile_serialization=is_zip)
+        torch.save(part, base / file)
     (base / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     trained = save(base, out, lora_dim=2, only_optimize_lora=False)
     assert layout(read_tensors(out)) == layout(tensors) and not list(out.glob("*.bin*"))

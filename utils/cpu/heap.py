@@ -1,5 +1,6 @@
 """How this process gets memory from the system, and gives it back."""
 
+import atexit
 import ctypes
 import gc
 import math
@@ -47,6 +48,7 @@ def importing_libraries() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or Triton's bindings print that they have leaked
         gc.enable()
 
 

@@ -57,6 +57,12 @@ def _explain(name: str, error: Exception) -> UserError | None:
         )
     if codes & {errno.ENOSPC, errno.EDQUOT}:
         return UserError(f"The disk filled up while fetching {name!r}.", "Set HF_HOME to a larger disk.")
+    if "not in the zipfile format" in text:
+        return UserError(
+            f"The weights of {name!r} are in the .bin format of before torch 1.6, which torch cannot load "
+            "safely, or else are truncated or damaged.",
+            "Fetch the model as safetensors, or load it with torch 2.13 and save it with `save_pretrained`.",
+        )
     if isinstance(error, pickle.UnpicklingError):
         # torch's own message suggests turning its safety check off.
         return UserError(
