@@ -13,8 +13,8 @@ from tests.tiny import PRECISIONS, error
 from utils.cpu.dropout import cpu_dropout
 from utils.model.gated_mlp import gated
 from utils.model.loss import ChunkedHead, LogitTransform
-from utils.model.rope import rope, rotation_tables
-from utils.model.transforms.fast_layers import FastLayers
+from utils.model.rope import attention_heads, rotation_tables
+from utils.model.transforms.fast_layers import FastLayers, fast_norm
 
 
 def assert_same(got, want, inputs, dtype, slack=1):
@@ -104,15 +104,28 @@ def test_the_gated_mlp_matches_transformers(device, dtype, activation, side_by_s
 
 
 @pytest.mark.parametrize(("device", "dtype"), PRECISIONS)
-def test_rope_matches_transformers(device, dtype):
+@pytest.mark.parametrize("side_by_side", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "trains"), [(None, False), (LlamaRMSNorm, False), (Gemma2RMSNorm, False), (LlamaRMSNorm, True)]
+)
+def test_the_heads_match_transformers(device, dtype, side_by_side, kind, trains):
     torch.manual_seed(0)
-    both = torch.randn(37, 9, 24, device=device, dtype=dtype, requires_grad=True)
+    counts, norms = (6, 3, 3), nn.ModuleList([kind(24), kind(24)] if kind else []).requires_grad_(trains)
+    for norm in norms:
+        nn.init.normal_(norm.weight)
+    FastLayers().apply(norms.to(device))
+    x = torch.randn(37, 12 * 24, device=device, dtype=dtype, requires_grad=True)
+    parts = [x] if side_by_side else [part.contiguous() for part in x.split([144, 72, 72], dim=1)]
     angles = 9 * torch.rand(1, 37, 12, device=device).repeat(1, 1, 2)
-    got = rope(*both.split([6, 3], dim=1), rotation_tables(angles.cos(), angles.sin(), dtype))
-    want = apply_rotary_pos_emb(
-        *both.double()[None].split([6, 3], dim=2), angles.cos(), angles.sin(), unsqueeze_dim=2
-    )
-    assert_same(torch.cat(got, dim=1), torch.cat(want, dim=2)[0], [both], dtype)
+    tables = rotation_tables(angles.cos(), angles.sin(), dtype)
+    with torch.autocast(device, dtype, enabled=dtype != torch.float32):
+        got = attention_heads(parts, counts, tables, [*map(fast_norm, norms)])
+    want = list(x.double().view(1, 37, 12, 24).split(counts, dim=2))
+    for index, norm in enumerate(norms):
+        want[index] = F.rms_norm(want[index], (24,), norm.weight.double() + (kind is Gemma2RMSNorm), 1e-6)
+    want[:2] = apply_rotary_pos_emb(*want[:2], angles.cos(), angles.sin(), unsqueeze_dim=2)
+    inputs = [x, *(norms.parameters() if trains else ())]
+    assert_same(torch.cat(got, dim=1), torch.cat(want, dim=2)[0], inputs, dtype)
 
 
 @pytest.mark.parametrize(("device", "dtype"), PRECISIONS)

@@ -25,7 +25,8 @@ def leaf(*shape, dtype):
 @each_dtype
 def test_each_kernel_passes_its_start_up_check(dtype):
     assert interface.kernel_is_right(varlen.short_tiles, ((32, 64),) * 3, (False, False), dtype, GPU)
-    assert rope.kernel_is_right(14, 2, 96, dtype, GPU)
+    assert rope.kernel_is_right((14, 2, 2), 96, (True, True), dtype, GPU)
+    assert rope.kernel_is_right((32, 8, 8), 128, (False, False), dtype, GPU)
     assert gated_mlp.kernel_is_right("silu", 2 * 1537, 1, dtype, GPU)
     assert gated_mlp.kernel_is_right("gelu_tanh", 1537, 2, dtype, GPU)
     assert loss._triton_loss_is_right(50257, dtype, GPU)

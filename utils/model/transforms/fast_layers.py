@@ -81,6 +81,11 @@ class RmsNorm:
             return recomputable(F.rms_norm, x, weight.shape, weight.to(dtype), self.eps)
 
 
+def fast_norm(module: Any) -> Any:
+    """The owner of its `forward`: an `RmsNorm` if it was found to be one, or else the module."""
+    return getattr(module.forward, "__self__", module)
+
+
 @torch.no_grad()
 def _as_rms_norm(module: Any) -> RmsNorm | None:
     """Every architecture has its own class, so this tells by behaviour."""

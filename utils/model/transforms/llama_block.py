@@ -10,10 +10,10 @@ from lora import compute_dtype
 from utils.model.attention.interface import attend
 from utils.model.attention.layout import AttentionOptions, Packing
 from utils.model.gated_mlp import ACTIVATIONS, gated
-from utils.model.recompute import is_recomputing
-from utils.model.rope import rope, rotation_tables
+from utils.model.rope import attention_heads, rotation_tables
 from utils.model.tiles import Tiles
 from utils.model.transforms.base import Transform
+from utils.model.transforms.fast_layers import fast_norm
 from utils.model.transforms.lora_groups import GroupLoraLayers, LoraGroup
 
 _FAMILIES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3_Moe", "Gemma", "Gemma2", "Gemma3")
@@ -45,10 +45,11 @@ class _Block:
     activation: str | None  # None for experts, or for one that is not ours
     window: int | None
     softcap: float | None
+    projections: LoraGroup | None  # the query, key and value
     gate_and_up: LoraGroup | None
     after_attention: tuple[Any, ...]  # a norm, the MLP, and its output's norm if it has one
     tiles: Tiles
-    has_head_norms: bool  # Qwen3 and Gemma 3
+    head_norms: tuple[Any, ...]  # Qwen3 and Gemma 3
     has_output_norms: bool  # Gemma 2 and 3
 
     def __call__(self, hidden_states: Tensor, **keywords: Any) -> Tensor:
@@ -65,19 +66,14 @@ class _Block:
 
     def _attention(self, x: Tensor, tables: tuple[Tensor, Tensor], packing: Packing) -> Tensor:
         attention = self.block.self_attn
-        shape = (x.shape[0], -1, attention.head_dim)
-        query, key, value = (
-            p.forward(x).view(shape) for p in (attention.q_proj, attention.k_proj, attention.v_proj)
-        )
-        if is_recomputing():  # a view would keep the queries and keys too, as they were before RoPE
-            value = value.contiguous()
-        if self.has_head_norms:
-            query, key = attention.q_norm.forward(query), attention.k_norm.forward(key)
+        layers = _projections(attention)
+        parts = self.projections.parts(x) if self.projections else [layer.forward(x) for layer in layers]
+        counts = tuple(layer.out_features // attention.head_dim for layer in layers)
+        heads = attention_heads(parts, counts, tables, self.head_norms)
+        del parts
         dropout = attention.attention_dropout if attention.training else 0.0
         options = AttentionOptions(attention.scaling, dropout, self.window, self.softcap)
-        output = attention.o_proj.forward(
-            attend(*rope(query, key, tables), value, packing, options).flatten(1)
-        )
+        output = attention.o_proj.forward(attend(*heads, packing, options).flatten(1))
         return self.block.post_attention_layernorm.forward(output) if self.has_output_norms else output
 
     def _mlp(self, residual: Tensor) -> Tensor:
@@ -89,6 +85,10 @@ class _Block:
             parts = group.parts(x) if group else (mlp.gate_proj.forward(x), mlp.up_proj.forward(x))
             x = mlp.down_proj.forward(gated(self.activation, parts))
         return residual + (self.after_attention[2].forward(x) if self.has_output_norms else x)
+
+
+def _projections(attention: Any) -> tuple[Any, ...]:
+    return attention.q_proj, attention.k_proj, attention.v_proj
 
 
 def _after_attention(block: Any) -> tuple[Any, ...]:
@@ -111,15 +111,17 @@ class FusedLlamaBlocks(Transform):
                 attention, kind, activation = block.self_attn, family[1], _activation_name(block.mlp)
                 # Only Mistral's read their window from the configuration, and only Gemma 2 caps its scores.
                 holder = attention.config if kind.startswith(("Mistral", "Mixtral")) else attention
+                head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else ()
                 block.forward = _Block(
                     block,
                     activation,
                     getattr(holder, "sliding_window", None),
                     attention.attn_logit_softcapping if kind == "Gemma2DecoderLayer" else None,
+                    groups.get(_projections(attention)),
                     groups.get((block.mlp.gate_proj, block.mlp.up_proj)) if activation else None,
                     _after_attention(block),
                     self._tiles,
-                    has_head_norms=hasattr(attention, "q_norm"),
+                    head_norms=tuple(map(fast_norm, head_norms)),
                     has_output_norms=hasattr(block, "pre_feedforward_layernorm"),
                 )
                 self.count += 1
