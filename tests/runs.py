@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import importlib.util
 import json
 import os
 import signal
@@ -229,3 +230,12 @@ if __name__ == "__main__":
         print(flags, flush=True)
         train_here(*flags)
     end_process(0, Ranks.from_environment())
+
+
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+
+
+def interpret(program):
+    """Runs GPU kernels on the CPU, in Triton's interpreter."""
+    done = command("-c", program, env={"TRITON_INTERPRET": "1"})
+    assert done.returncode == 0, done.stderr

@@ -227,6 +227,7 @@ def _train(run: Run, setup: Setup) -> tuple[TransformedModel, dict[str, Any]]:
         "shared_prefixes": objective.path.shares_prefixes,
         "chunked_loss": objective.path.chunked,
         "compiled": objective.blocks.compiled,
+        "graph_replays": objective.transformed.graphs.replays,
         "resumed_after_step": resumed and resumed.step,
         "checkpoint_seconds": checkpoints.seconds,
         "unquantized_layers": state.unquantized_layers,

@@ -1,6 +1,5 @@
 """--load_in_8bit: its matmuls against float64, its kernels in Triton's interpreter, and whole runs."""
 
-import importlib.util
 import json
 
 import pytest
@@ -9,7 +8,7 @@ from safetensors.torch import load_file
 
 from tests import reference
 from tests.resuming import assert_identical
-from tests.runs import command, export_here, logged, stop_in, train_here, train_on_two_ranks
+from tests.runs import export_here, interpret, logged, needs_triton, stop_in, train_here, train_on_two_ranks
 from tests.tiny import PRECISIONS, error, write_model
 from utils.errors import UserError
 from utils.model import int8
@@ -58,30 +57,27 @@ def test_an_input_is_quantized_anew_once_it_changes_and_a_nan_stays_one():
     assert error(got[0], x[0] @ weight.T) < 0.02 and not got[1].any() and got[2].isnan().all()
 
 
-INTERPRETED = """
-import torch
-from utils.model import int8
-from utils.model.kernels import int8 as kernels
+def check_the_kernels(device, dtype):
+    from utils.model.kernels import int8 as kernels
 
-assert int8.kernels_are_right(torch.float16, torch.device("cpu"))
-x, turn = torch.randn(3, 2112).half(), int8.rotation(torch.float32, torch.device("cpu"))
-x[1], x[2, 70] = 0, torch.nan
-codes, scales = kernels.quantize_rows(x, None, turn)
-kernels.rescale(codes.int(), scales, None, turn, out := torch.full_like(x, torch.nan), 0)
-assert (out[0] - x[0]).norm() < 0.01 * x[0].norm() and not out[1].any() and out[2].isnan().all()
-"""
+    assert int8.kernels_are_right(dtype, device)
+    x, turn = torch.randn(3, 8320, device=device, dtype=dtype), int8.rotation(dtype, device)
+    x[1], x[2, 70] = 0, torch.nan
+    weight, factors = int8.quantize_matrix(plain := torch.randn(64, 8320, device=device) / 99)
+    codes, scales = kernels.quantize_rows(x, None, turn)
+    kernels.multiply(codes, weight.T, scales, factors, turn, out := x.new_full((3, 64), torch.nan), 0)
+    assert error(out[0], x[0].float() @ plain.T) < 0.02 and not out[1].any() and out[2].isnan().all()
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+@needs_triton
 def test_the_kernels_in_tritons_interpreter():
-    done = command("-c", INTERPRETED, env={"TRITON_INTERPRET": "1"})
-    assert done.returncode == 0, done.stderr
+    interpret(f"from {__name__} import *; check_the_kernels(torch.device('cpu'), torch.float16)")
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_the_kernels_pass_their_start_up_check(dtype):
-    assert int8.kernels_are_right(dtype, torch.device("cuda"))
+def test_the_kernels(dtype):
+    check_the_kernels(torch.device("cuda"), dtype)
 
 
 @pytest.mark.parametrize(("architecture", "dtype"), [("opt", "bf16"), ("gpt2", "fp32"), ("llama", "fp16")])

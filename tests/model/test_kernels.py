@@ -9,6 +9,7 @@ from transformers.activations import ACT2FN
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
+from tests.runs import interpret, needs_triton
 from tests.tiny import PRECISIONS, error
 from utils.cpu.dropout import cpu_dropout
 from utils.model.gated_mlp import gated
@@ -126,6 +127,15 @@ def test_the_heads_match_transformers(device, dtype, side_by_side, kind, trains)
     want[:2] = apply_rotary_pos_emb(*want[:2], angles.cos(), angles.sin(), unsqueeze_dim=2)
     inputs = [x, *(norms.parameters() if trains else ())]
     assert_same(torch.cat(got, dim=1), torch.cat(want, dim=2)[0], inputs, dtype)
+
+
+@needs_triton
+def test_the_heads_kernel_in_tritons_interpreter():
+    interpret(
+        "import torch; from utils.model.rope import kernel_is_right\n"
+        "for form in [(True, True), (False, False)]:\n"
+        "    assert kernel_is_right((6, 2, 2), 24, form, torch.float16, torch.device('cpu'))"
+    )
 
 
 @pytest.mark.parametrize(("device", "dtype"), PRECISIONS)

@@ -9,7 +9,8 @@ from tests.model.test_kernels import assert_same
 from tests.runs import ROOT, command, train_here
 from tests.tiny import error
 from utils.model import gated_mlp, loss, rope
-from utils.model.attention import interface, varlen
+from utils.model.attention import interface
+from utils.model.attention.block_sparse import block_sparse
 from utils.model.attention.layout import AttentionOptions, Packing
 from utils.model.transforms import opt_block
 
@@ -24,7 +25,7 @@ def leaf(*shape, dtype):
 
 @each_dtype
 def test_each_kernel_passes_its_start_up_check(dtype):
-    assert interface.kernel_is_right(varlen.short_tiles, ((32, 64),) * 3, (False, False), dtype, GPU)
+    assert interface.kernel_is_right(block_sparse, ((32, 64),) * 3, (False, True), dtype, GPU)
     assert rope.kernel_is_right((14, 2, 2), 96, (True, True), dtype, GPU)
     assert rope.kernel_is_right((32, 8, 8), 128, (False, False), dtype, GPU)
     assert gated_mlp.kernel_is_right("silu", 2 * 1537, 1, dtype, GPU)
@@ -39,7 +40,7 @@ def test_attention(heads, key_heads, size, dtype):
     lengths = (1, 63, 64, 65, 2, 700, 129)
     packing = Packing(np.concatenate([np.arange(length) for length in lengths]), GPU)
     inputs = [leaf(sum(lengths), count, size, dtype=dtype) for count in (heads, key_heads, key_heads)]
-    got = varlen.attend(varlen.short_tiles, *inputs, packing, AttentionOptions(0.2))
+    got = block_sparse(*inputs, packing, AttentionOptions(0.2))
     examples = zip(*(tensor.double().transpose(0, 1).split(lengths, 1) for tensor in inputs), strict=True)
     want = [
         F.scaled_dot_product_attention(*parts, is_causal=True, scale=0.2, enable_gqa=True)
@@ -67,7 +68,7 @@ def test_dropout_is_unbiased_independent_and_the_same_in_both_passes():
     from utils.model.kernels.residual import DropoutAdd
 
     x, residual = (torch.ones(2001, 1999, device=GPU, requires_grad=True) for _ in range(2))
-    first, second = (DropoutAdd.apply(x, residual, 0.1, seed) - 1 for seed in (1, 2))
+    first, second = (DropoutAdd.apply(x, residual, 0.1, seed) - 1 for seed in torch.arange(2, device=GPU))
     dropped = (first == 0).flatten()
     assert abs(dropped.float().mean() - 0.1) < 1e-3 and abs(first.mean() - 1) < 1e-3
     for other in [(second == 0).flatten(), *(dropped.roll(shift) for shift in (1, 2, 4, 8, 2048))]:

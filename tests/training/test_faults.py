@@ -1,6 +1,8 @@
 """Gradients that are not finite, memory that runs out, and models that do not match their data."""
 
+import json
 import logging
+import random
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tests import reference
 from tests.runs import command, train_here
-from tests.tiny import error, write_data, write_model
+from tests.tiny import WORDS, error, write_model
 from utils.errors import UserError
 from utils.model.objective import Objective
 from utils.training import loss_scale, trainer
@@ -179,7 +181,11 @@ def test_a_real_shortage_of_gpu_memory_is_survived(flags, tmp_path):
         "p.working_bytes = lambda *_: p.Peak(0, 0)\n"
         "runpy.run_path('main.py', run_name='__main__')\n"
     )
-    model, data = write_model(tmp_path / "model", ffn_dim=16384), write_data(tmp_path / "data", train=1000)
+    model, data = write_model(tmp_path / "model", ffn_dim=16384), tmp_path / "rows.jsonl"
+    rows = (
+        {"text": " ".join(random.Random(n).choices(WORDS, k=30))} for n in range(1000)
+    )  # they share little
+    data.write_text("\n".join(map(json.dumps, rows)))
     more = ["--model_name_or_path", model, "--data_path", data, "--per_device_train_batch_size", 1000]
     done = command(tmp_path / "hopeful.py", *flags, *more, "--memory_limit_gb", 1, gpu=True)
     assert done.returncode == 0 and "Memory is short" in done.stdout, done.stdout + done.stderr

@@ -7,7 +7,7 @@ copy serves both passes.
 
 import weakref
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -81,28 +81,31 @@ def has_exact_int_matmul(device: torch.device) -> bool:
         return False
 
 
+def _multiply(matmul: Matmul, codes: Tensor, weight: Tensor, *others: Any) -> None:
+    rescale(matmul(codes, weight), *others)
+
+
 def _kernels() -> tuple[Any, Any]:
     from utils.model.kernels import int8
 
-    return int8.quantize_rows, int8.rescale
+    return int8.quantize_rows, int8.multiply
 
 
 @cache
 def kernels_are_right(dtype: torch.dtype, device: torch.device) -> bool:
-    def results(quantize: Any, restore: Any, x: Tensor, factors: Tensor) -> tuple[Tensor, ...]:
-        x, factors, matrix = x.detach(), factors.detach(), rotation(torch.float32, x.device)
+    def results(quantize: Any, multiply: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+        x, factors, weight = (tensor.detach() for tensor in inputs)
+        matrix, out, weight = rotation(x.dtype, x.device), x[:, : 3 * BLOCK].clone(), weight.float()
         codes, scales = quantize(x, factors, matrix)
-        restore(codes.int(), scales, factors, matrix, out := x.clone(), 0.5)
+        multiply(codes, (24 * weight).to(torch.int8), scales / 999, factors[: 3 * BLOCK], matrix, out, 0.5)
         return codes * scales, out
 
-    shapes = [(5, 37 * BLOCK), (37 * BLOCK,)]
+    fast, plain = (
+        partial(results, *_kernels()),
+        partial(results, quantize_rows, partial(_multiply, float_matmul)),
+    )
     return agrees(
-        "int8",
-        lambda *inputs: results(*_kernels(), *inputs),
-        lambda *inputs: results(quantize_rows, rescale, *inputs),
-        shapes,
-        dtype,
-        device,
+        "int8", fast, plain, [(133, 5 * BLOCK), (5 * BLOCK,), (5 * BLOCK, 3 * BLOCK)], dtype, device
     )
 
 
@@ -131,7 +134,7 @@ class Int8Arithmetic:
         self.dtype = dtype if dtype == torch.bfloat16 else torch.float32
         self.matmul: Matmul = int_matmul
         self.quantizes_inputs = True  # only a forward pass may do without
-        self._rotations = rotation(self.dtype, device), rotation(torch.float32, device)
+        self._rotations = rotation(self.dtype, device), rotation(dtype, device)
         self._last: tuple[Any, int, list[tuple[Tensor, Tensor]]] | None = None
 
     def _forget(self, _: Any) -> None:
@@ -140,12 +143,15 @@ class Int8Arithmetic:
     def addmm(
         self, start: Tensor | None, x: Tensor, codes: Tensor, scales: Tensor, backward: bool, beta: float
     ) -> Tensor:
-        """As `WeightStorage.addmm`. Some rows at a time, since their sums take four bytes each."""
+        """As `WeightStorage.addmm`."""
         in_triton = x.dtype.itemsize == 2 and triton_serves(x) and kernels_are_right(x.dtype, x.device)
-        quantize, restore = _kernels() if in_triton else (quantize_rows, rescale)
-        turn, count = self._rotations[in_triton], INT8_ROWS[x.device.type]
-        # cuBLAS is fast only where both operands are dense along the summed dimension.
-        matrix = (codes.T.contiguous().T if x.is_cuda else codes) if backward else codes.T
+        quantize, multiply = _kernels() if in_triton else (quantize_rows, partial(_multiply, self.matmul))
+        # torch's sums take four bytes each, so it gets some rows at a time.
+        turn, count = self._rotations[in_triton], max(len(x) * in_triton, INT8_ROWS[x.device.type])
+        matrix = codes if backward else codes.T
+        if backward and x.is_cuda and not in_triton:
+            # cuBLAS is fast only where both operands are dense along the summed dimension.
+            matrix = codes.T.contiguous().T
         if start is None:
             start, beta = x.new_empty(len(x), matrix.shape[1]), 0
         out = start.repeat(len(x), 1) if start.dim() == 1 else start
@@ -165,5 +171,5 @@ class Int8Arithmetic:
             if may_share:
                 self._last = weakref.ref(x, self._forget), x._version, parts
         for (rows, row_scales), into in zip(parts, out.split(count), strict=False):
-            restore(self.matmul(rows, matrix), row_scales, None if backward else scales, turn, into, beta)
+            multiply(rows, matrix, row_scales, None if backward else scales, turn, into, beta)
         return out

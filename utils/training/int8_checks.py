@@ -23,6 +23,7 @@ _TOKENS, _EXAMPLES = 512, 4
 _MOST_ERROR, _MOST_LOSS = 0.05, 0.03
 _ROUNDS = 8  # in which layers go back to 16 bits
 _TIMED_ROWS = {"cpu": 512, "cuda": 4096}
+_TIMED_CALLS = {"cpu": 1, "cuda": 10}  # in a row, so that the host's time overlaps
 _MOST_NAMES = 5
 
 
@@ -57,10 +58,12 @@ def _in_16_bits(transform: EightBit) -> Iterator[list[_Compared]]:
             layer.storage = transform.storages[name]
 
 
-def _seconds(function: Callable[[], Tensor]) -> float:
+def _seconds(function: Callable[[], Tensor], calls: int) -> float:
     times = []
     for _ in range(3):
         started = time.perf_counter()
+        for _ in range(calls - 1):
+            function()
         float(function()[0, 0])  # waits for the device
         times.append(time.perf_counter() - started)
     return min(times)
@@ -75,10 +78,11 @@ def _choose_matmul(transform: EightBit, dtype: torch.dtype, device: torch.device
     x = torch.ones(_TIMED_ROWS[device.type], layer.in_features, dtype=dtype, device=device)
     weight = x.new_ones(layer.out_features, layer.in_features)
     codes, scales = weight.to(torch.int8), x.new_ones(len(weight), dtype=arithmetic.dtype)
-    own, times = _seconds(lambda: matmul(x.clone(), weight.T)), {}
+    calls = _TIMED_CALLS[device.type]
+    own, times = _seconds(lambda: matmul(x.clone(), weight.T), calls), {}
     for candidate in [int8.int_matmul] * int8.has_exact_int_matmul(device) + [int8.float_matmul]:
         arithmetic.matmul = candidate
-        times[candidate] = _seconds(lambda: arithmetic.addmm(None, x.clone(), codes, scales, False, 1))
+        times[candidate] = _seconds(lambda: arithmetic.addmm(None, x.clone(), codes, scales, False, 1), calls)
         if times[candidate] < own:
             break
     arithmetic.matmul = min(times, key=times.__getitem__)

@@ -26,6 +26,9 @@ _RANGE_TOKENS = 128
 # only. torch.compile takes up to a minute and gains 7%, which a quarter of an hour on an H100 repays.
 _WORK_FOR_KERNELS = 1e14
 _WORK_FOR_COMPILING = 1e17
+_STEPS_FOR_GRAPHS = 50  # which repay recording them
+# In a block's parameters times tokens. Above it, an H200 takes longer over a block than a slow host does.
+_WORK_FOR_GRAPHS = 4e11
 
 
 @torch.no_grad()
@@ -104,6 +107,18 @@ def _compile(trainer: Trainer, examples: Examples) -> None:
         log.warning("Not using compiled blocks: %s", fault)
 
 
+def _suits_graphs(trainer: Trainer) -> bool:
+    """They hold their activations apart from all other memory, and the gradients twice more."""
+    planning, objective, plan = trainer.planning, trainer.objective, trainer.plan
+    is_plain = not (plan.zero_stage or plan.recomputes or plan.checkpointed_blocks or plan.tiled)
+    is_fused = objective.path.fused_blocks and not (
+        objective.blocks.compiled or planning.size.largest_experts
+    )
+    needed = planning.predicted_bytes + 3 * planning.room.spare_bytes + 16 * planning.size.trainable
+    has_kernels = objective.dtype.itemsize == 2 and kernel_check.triton_serves(trainer.parameters[0])
+    return is_plain and is_fused and has_kernels and needed < planning.limit_bytes
+
+
 def take_fastest_path(trainer: Trainer, examples: Examples, longest: int) -> None:
     comm, room = trainer.comm, trainer.planning.room
 
@@ -121,7 +136,9 @@ def run_startup_checks(
 ) -> None:
     comm, size = trainer.comm, trainer.planning.size
     work = (size.frozen + size.trainable) * state.steps * trainer.planning.work.step_tokens
-    kernel_check.allow_triton(work > _WORK_FOR_KERNELS if compile_blocks is None else compile_blocks)
+    has_many_steps = state.steps >= _STEPS_FOR_GRAPHS
+    repays_kernels = work > _WORK_FOR_KERNELS or has_many_steps
+    kernel_check.allow_triton(repays_kernels if compile_blocks is None else compile_blocks)
     if trainer.objective.dtype == torch.float16:
         _require_fp16_range(trainer, data.train)
     longest = max(trainer.planning.work.longest, int(data.eval.lengths.max(initial=0)))
@@ -136,3 +153,5 @@ def run_startup_checks(
     if compile_blocks and trainer.plan.zero_stage < 3 and not trainer.plan.recomputes:
         _compile(trainer, data.train)
     _confirm_memory(trainer, data.train)
+    if has_many_steps and _suits_graphs(trainer):
+        trainer.objective.transformed.graphs.start(int(_WORK_FOR_GRAPHS / size.block_parameters))

@@ -158,6 +158,7 @@ class Trainer:
                 cure += " --gradient_checkpointing." if plan.checkpointed_blocks else "."
             raise UserError(f"Memory ran out with micro-batches of {self.plan.tokens:,} tokens.", cure)
         self.objective.zero_grad()
+        self.objective.transformed.graphs.release()
         heap.release_freed_memory()
         self.follow(plan)
         log.warning(

@@ -8,9 +8,11 @@ import torch
 from torch.nn import functional as F
 
 from tests.model.test_kernels import assert_same
+from tests.runs import interpret, needs_triton
 from tests.tiny import PRECISIONS, error
 from utils.machine import kernel_check
 from utils.model.attention import interface, layout, varlen
+from utils.model.attention.block_sparse import Tables, block_sparse
 from utils.model.attention.by_matmul import by_matmul
 from utils.model.attention.layout import AttentionOptions, Packing
 from utils.model.hollow import HollowAllocations
@@ -103,7 +105,13 @@ def test_sinks_take_their_share_and_get_their_gradient(device, dtype):
     sinks = torch.tensor([-1.0, 0.5, 2, 4], device=device, requires_grad=True)
     options = AttentionOptions(0.2, window=40, sinks=sinks)
     got = interface.attend(*inputs, Packing(positions, torch.device(device)), options)
-    assert_same(got, masked_softmax(inputs, positions, options), [*inputs, sinks], dtype, slack=1.5)
+    want = masked_softmax(inputs, positions, options)
+    # Under a random upstream gradient, each of the four would be a sum that may cancel to nearly nothing.
+    ours, theirs = (
+        torch.autograd.grad(x, sinks, got.detach().to(x.dtype), retain_graph=True) for x in (got, want)
+    )
+    assert error(ours[0], theirs[0]) < 1.5 * max(torch.finfo(dtype).eps, 3e-6)
+    assert_same(got, want, inputs, dtype, slack=1.5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -116,6 +124,28 @@ def test_memory_grows_with_the_length_and_not_with_its_square(options, dtype):
         return allocations.peak(0, allocations.now)
 
     assert peak(6144) < 2.1 * peak(3072)
+
+
+def check_our_kernel(device, dtype):
+    """With a prefix whose tiles are split, with many runs of keys, and with a choice of queries."""
+    forest = [(0, 100), *[(97, 9), (70, 45), (101, 30)] * 9, (0, 1), (0, 70), (33, 66)]
+    positions, options = positions_of(forest), AttentionOptions(0.2)
+    for rows in (np.arange(len(positions)), np.flatnonzero(np.arange(len(positions) - 200) % 90 > 30)):
+        packing, inputs = Packing(positions, device, rows), random_inputs(len(positions), device, dtype, 2)
+        got = block_sparse(inputs[0][rows], *inputs[1:], packing, options)
+        assert_same(got, masked_softmax(inputs, positions, options)[rows], inputs, dtype, slack=1.5)
+        assert packing.cache[Tables].parts[3].any()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_our_kernel(dtype):
+    check_our_kernel(torch.device("cuda"), dtype)
+
+
+@needs_triton
+def test_our_kernel_in_tritons_interpreter():
+    interpret(f"from {__name__} import *; check_our_kernel(CPU, torch.float16)")
 
 
 def test_gathered_keys_are_not_kept_for_the_backward_pass():

@@ -1,5 +1,6 @@
 """Chooses a kernel, checks it before its first use, and offers the result to transformers."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -11,18 +12,25 @@ from transformers import AttentionInterface
 
 from utils.machine.kernel_check import agrees, generation, triton_serves
 from utils.model.attention import varlen
+from utils.model.attention.block_sparse import block_sparse
 from utils.model.attention.by_matmul import by_matmul
 from utils.model.attention.layout import AttentionOptions, Packing
 
 PACKED_ATTENTION = "step1_packed"
 
+Kernel = Callable[..., Tensor]  # on a whole row, or else a `varlen.Kernel`
+
 # The first position of each branch in the check's row, and its length.
-_TRIAL_BRANCHES = {False: ((0, 37), (0, 1), (0, 138)), True: ((0, 150), (140, 1), (21, 20), (0, 5))}
+_TRIAL_BRANCHES = {False: ((0, 37), (0, 1), (0, 138)), True: ((0, 150), (140, 1), (21, 220), (0, 5))}
+
+
+def _on_row(kernel: Kernel) -> Kernel:
+    return kernel if kernel in (block_sparse, by_matmul) else partial(varlen.attend, kernel)
 
 
 @cache
 def kernel_is_right(
-    kernel: varlen.Kernel,
+    kernel: Kernel,
     heads: tuple[tuple[int, ...], ...],
     form: tuple[bool, bool],
     dtype: torch.dtype,
@@ -34,7 +42,7 @@ def kernel_is_right(
         [np.arange(first, first + length) for first, length in _TRIAL_BRANCHES[gathered]]
     )
     options = AttentionOptions(scale=heads[0][-1] ** -0.5, window=16 if windowed else None)
-    fast = partial(varlen.attend, kernel, packing=Packing(positions, device), options=options)
+    fast = partial(_on_row(kernel), packing=Packing(positions, device), options=options)
     plain = partial(by_matmul, packing=Packing(positions, torch.device("cpu")), options=options)
     shapes = [(len(positions), *shape) for shape in heads]
     return agrees(f"{kernel.__name__} attention", fast, plain, shapes, dtype, device)
@@ -42,19 +50,19 @@ def kernel_is_right(
 
 def choose_kernel(
     query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: AttentionOptions
-) -> varlen.Kernel | None:
-    """None stands for plain matmuls."""
+) -> Kernel:
     is_half, gathered = query.dtype.itemsize == 2, packing.needs_gathering
     if options.softcap or options.sinks is not None:
-        return None
+        return by_matmul
     if packing.kernel:
         return packing.kernel
     if query.is_cuda:
         is_plain = not options.dropout and options.window is None
-        # Ours is tuned for Hopper, and has been measured on nothing else.
-        fits_ours = generation(query.device) == 9 and query.shape[-1] == value.shape[-1] in (16, 32, 64, 128)
-        candidates: dict[varlen.Kernel, bool] = {
-            varlen.short_tiles: is_plain and is_half and fits_ours and not gathered and triton_serves(query),
+        # Ours is tuned for Hopper. Elsewhere it replaces only the gathering of keys, which costs far more.
+        is_faster = gathered or generation(query.device) == 9
+        fits_ours = is_plain and is_half and query.shape[-1] == value.shape[-1] in (16, 32, 64, 128)
+        candidates: dict[Kernel, bool] = {
+            block_sparse: is_faster and fits_ours and triton_serves(query),
             varlen.flash: is_half,
             varlen.memory_efficient: is_plain,
         }
@@ -67,7 +75,7 @@ def choose_kernel(
                 return kernel
     # Torch's own attention would need a whole mask for these. On a CPU it is also slow in 16 bits.
     needs_mask = gathered or options.window is not None
-    return None if needs_mask or (query.is_cpu and (is_half or options.dropout)) else varlen.one_by_one
+    return by_matmul if needs_mask or (query.is_cpu and (is_half or options.dropout)) else varlen.one_by_one
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: AttentionOptions) -> Tensor:
@@ -82,9 +90,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, packing: Packing, options:
             keys, values = cached.update(key, value)
             return by_matmul(query, keys, values, cached.row, options)
         kernel = choose_kernel(query, key, value, packing, options)
-        output = (partial(varlen.attend, kernel) if kernel else by_matmul)(
-            query, key, value, packing, options
-        )
+        output = _on_row(kernel)(query, key, value, packing, options)
     return (
         output if rows is None else output.new_zeros(len(key), *output.shape[1:]).index_copy_(0, rows, output)
     )

@@ -63,15 +63,6 @@ def memory_efficient(
     )[0][0]  # fmt: skip
 
 
-def short_tiles(
-    query: Tensor, key: Tensor, value: Tensor, batch: Sequences, options: AttentionOptions
-) -> Tensor:
-    """Ours, for as many queries as keys. Flash attention's tiles are mostly empty on short examples."""
-    from utils.model.kernels.attention import Attention
-
-    return Attention.apply(query, key, value, batch.cu_seqlens_q, max(batch.query_lengths), options.scale)
-
-
 class _Gather(torch.autograd.Function):
     """index_select, whose own backward pass would add up a shared row's many gradients in half precision."""
 

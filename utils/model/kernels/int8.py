@@ -1,73 +1,113 @@
-"""The two passes around an int8 matmul, as `quantize_rows` and `rescale` of utils/model/int8.py."""
+"""`quantize_rows` of utils/model/int8.py, and an int8 matmul that ends with its `rescale`.
+
+On Hopper torch's own int8 matmul is no faster than bf16's, and it writes sums of four bytes.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-_GROUPS = 32  # of 64 features, which a program rotates at once
+_GROUPS = 128  # of 64 features, which a program rotates at once, unless one row has more
+_TILE = 128  # the fastest of 17 settings on an H200, but for a few percent that only Hopper could gain
+_TILES_DOWN = tl.constexpr(8)  # that run together, and so share the weight in the cache
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # added to a float, it leaves the nearest whole number in the low bits
 
 
 @triton.jit
-def _columns(first: tl.tensor, GROUPS: tl.constexpr) -> tl.tensor:
-    return first + tl.arange(0, GROUPS)[:, None] * 64 + tl.arange(0, 64)[None, :]
+def _rotation(matrix: tl.tensor) -> tl.tensor:
+    return tl.load(matrix + tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :])
 
 
-@triton.jit
-def _rotated(
-    row: tl.tensor, factors: tl.tensor, turn: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
-) -> tl.tensor:
-    values = tl.dot(tl.load(row + columns, columns < WIDTH, 0.0).to(tl.float32), turn)
-    if factors is not None:
-        values *= tl.load(factors + columns, columns < WIDTH, 0.0).to(tl.float32)
-    return values
-
-
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _quantize(
     x: tl.tensor, factors: tl.tensor, matrix: tl.tensor, codes: tl.tensor, scales: tl.tensor,
-    WIDTH: tl.constexpr, GROUPS: tl.constexpr,
+    count: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A row may not fit the registers, so it is rotated twice: for its scale, and for its codes."""
-    row, turn = tl.program_id(0).to(tl.int64), tl.load(matrix + _columns(0, 64))
-    largest, total = tl.zeros((GROUPS, 64), tl.float32), tl.zeros((GROUPS, 64), tl.float32)
-    for first in range(0, WIDTH, GROUPS * 64):
-        values = _rotated(x + row * WIDTH, factors, turn, _columns(first, GROUPS), WIDTH)
-        largest, total = tl.maximum(largest, tl.abs(values)), total + values * 0.0
-    # The maximum skips a NaN, which the total carries into the scale.
-    scale = tl.maximum(tl.max(largest), 1e-30) / 126.5 + tl.sum(total)
-    tl.store(scales + row, scale)
-    for first in range(0, WIDTH, GROUPS * 64):
-        columns = _columns(first, GROUPS)
-        values = _rotated(x + row * WIDTH, factors, turn, columns, WIDTH)
-        tl.store(codes + row * WIDTH + columns, tl.floor(values / scale + 0.5).to(tl.int8), columns < WIDTH)
+    first, groups = tl.program_id(0).to(tl.int64) * ROWS, tl.arange(0, ROWS * GROUPS)[:, None]
+    rows, columns = first + groups // GROUPS, groups % GROUPS * 64 + tl.arange(0, 64)[None, :]
+    inside = (rows < count) & (columns < WIDTH)
+    values = tl.dot(tl.load(x + rows * WIDTH + columns, inside, 0.0), _rotation(matrix))
+    if factors is not None:
+        values *= tl.load(factors + columns, columns < WIDTH, 0.0).to(tl.float32)
+    # The maximum would skip a NaN. It becomes infinite, and then a NaN in the scale.
+    largest = tl.max(tl.where(values == values, tl.abs(values), float("inf")), 1)
+    scale = tl.maximum(tl.max(tl.reshape(largest, (ROWS, GROUPS)), 1), 1e-30) / 126.5
+    tl.store(scales + first + tl.arange(0, ROWS), scale + scale * 0.0, first + tl.arange(0, ROWS) < count)
+    inverse = tl.reshape(tl.broadcast_to((1 / scale)[:, None], (ROWS, GROUPS)), (ROWS * GROUPS, 1))
+    rounded = (values * inverse + _ROUNDER).to(tl.int32, bitcast=True)
+    tl.store(codes + rows * WIDTH + columns, rounded.to(tl.int8), inside)
 
 
 @triton.jit
 def _rescale(
-    sums: tl.tensor, scales: tl.tensor, factors: tl.tensor, matrix: tl.tensor, out: tl.tensor, beta: float,
-    WIDTH: tl.constexpr, GROUPS: tl.constexpr, ADDS: tl.constexpr,
+    sums: tl.tensor, scales: tl.tensor, factors: tl.tensor, back: tl.tensor, out_rows: tl.tensor,
+    rows_inside: tl.tensor, column: tl.tensor, beta: float, N: tl.constexpr, ADDS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, columns = tl.program_id(0).to(tl.int64), _columns(tl.program_id(1) * GROUPS * 64, GROUPS)
-    inside, places = columns < WIDTH, row * WIDTH + columns
-    values = tl.load(sums + places, inside, 0).to(tl.float32) * tl.load(scales + row)
+    columns, values = column + tl.arange(0, 64)[None, :], sums.to(tl.float32) * scales
     if factors is not None:
-        values *= tl.load(factors + columns, inside, 0.0).to(tl.float32)
-    values = tl.dot(values, tl.trans(tl.load(matrix + _columns(0, 64))))
+        values *= tl.load(factors + columns, columns < N, 0.0).to(tl.float32)
+    values, inside = tl.dot(values.to(back.dtype), back), rows_inside & (columns < N)
     if ADDS:
-        values += beta * tl.load(out + places, inside, 0.0).to(tl.float32)
-    tl.store(out + places, values, inside)
+        values += beta * tl.load(out_rows + columns, inside, 0.0).to(tl.float32)
+    tl.store(out_rows + columns, values, inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _matmul(
+    codes: tl.tensor, weight: tl.tensor, scales: tl.tensor, factors: tl.tensor, matrix: tl.tensor,
+    out: tl.tensor, beta: float, count: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr, ADDS: tl.constexpr,
+) -> None:  # fmt: skip
+    band: tl.constexpr = _TILES_DOWN * ((N + TILE - 1) // TILE)
+    top, within = tl.program_id(0) // band * _TILES_DOWN, tl.program_id(0) % band
+    height = tl.minimum(tl.cdiv(count, TILE) - top, _TILES_DOWN)
+    rows, column = (top + within % height) * TILE + tl.arange(0, TILE)[:, None], within // height * TILE
+    # Rows and columns beyond the edge repeat others, and are not stored.
+    read, along = tl.minimum(rows, count - 1).to(tl.int64), tl.arange(0, STEP)
+    left = codes + read * K + along[None, :]
+    right = weight + ((column + tl.arange(0, TILE)) % N)[None, :] * K + along[:, None]
+    sums = tl.zeros((TILE, TILE), tl.int32)
+    for offset in range(0, K, STEP):
+        sums = tl.dot(tl.load(left + offset), tl.load(right + offset), sums, out_dtype=tl.int32)
+    first, second = tl.split(tl.permute(tl.reshape(sums, (TILE, 2, 64)), (0, 2, 1)))
+    own, back = tl.load(scales + read), tl.trans(_rotation(matrix))
+    _rescale(first, own, factors, back, out + read * N, rows < count, column, beta, N, ADDS)
+    _rescale(second, own, factors, back, out + read * N, rows < count, column + 64, beta, N, ADDS)
+
+
+@triton.jit
+def _transpose(source: tl.tensor, target: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    rows = tl.program_id(0) * 64 + tl.arange(0, 64)[:, None]
+    columns = tl.program_id(1) * 64 + tl.arange(0, 64)[None, :]
+    tl.store(target + columns * ROWS + rows, tl.load(source + rows * COLUMNS + columns))
 
 
 def quantize_rows(x: Tensor, factors: Tensor | None, matrix: Tensor) -> tuple[Tensor, Tensor]:
-    codes, scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(len(x), 1, dtype=torch.float32)
-    _quantize[(len(x),)](x, factors, matrix, codes, scales, x.shape[1], _GROUPS)
+    (count, width), codes = x.shape, torch.empty_like(x, dtype=torch.int8)
+    scales, groups = x.new_empty(count, 1, dtype=torch.float32), triton.next_power_of_2(width // 64)
+    rows = max(1, _GROUPS // groups)
+    _quantize[(triton.cdiv(count, rows),)](
+        x, factors, matrix, codes, scales, count, width, rows, groups, num_warps=rows * groups // 32
+    )
     return codes, scales
 
 
-def rescale(
-    sums: Tensor, scales: Tensor, factors: Tensor | None, matrix: Tensor, out: Tensor, beta: float
+def multiply(
+    codes: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    factors: Tensor | None,
+    matrix: Tensor,
+    out: Tensor,
+    beta: float,
 ) -> None:
-    rows, width = out.shape
-    grid = rows, triton.cdiv(width, _GROUPS * 64)
-    _rescale[grid](sums, scales, factors, matrix, out, float(beta), width, _GROUPS, beta != 0)
+    """`rescale` of codes @ weight."""
+    (count, width), inner = out.shape, len(weight)
+    if weight.stride(0) != 1:  # tensor cores read int8 only where it is dense along the summed dimension
+        source, weight = weight, weight.new_empty(width, inner)
+        _transpose[(inner // 64, width // 64)](source, weight, inner, width)
+    _matmul[(triton.cdiv(count, _TILE) * triton.cdiv(width, _TILE),)](
+        codes, weight, scales, factors, matrix, out, float(beta), count, width, inner, _TILE,
+        64 if inner % 128 else 128, beta != 0,
+    )  # fmt: skip

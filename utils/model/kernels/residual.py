@@ -16,7 +16,7 @@ def _halves(bits: tl.tensor) -> tl.tensor:
     return tl.interleave(bits & 0xFFFF, bits >> 16)
 
 
-@triton.jit(do_not_specialize=["seed", "dropped_levels"])
+@triton.jit(do_not_specialize=["dropped_levels"])
 def _dropout_kernel(
     x: tl.tensor,
     residual: tl.tensor,
@@ -29,7 +29,7 @@ def _dropout_kernel(
 ) -> None:
     program = tl.program_id(0)
     # Eight decisions of 16 bits from each draw.
-    a, b, c, d = tl.randint4x(seed, program * (BLOCK // 8) + tl.arange(0, BLOCK // 8))
+    a, b, c, d = tl.randint4x(tl.load(seed), program * (BLOCK // 8) + tl.arange(0, BLOCK // 8))
     levels = _halves(tl.interleave(tl.interleave(a, b), tl.interleave(c, d)).to(tl.uint32))
     places = program.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(x + places, places < size).to(tl.float32)
@@ -39,16 +39,15 @@ def _dropout_kernel(
     tl.store(out + places, values, places < size)
 
 
-def _dropout(x: Tensor, residual: Tensor | None, rate: float, seed: int) -> Tensor:
+def _dropout(x: Tensor, residual: Tensor | None, rate: float, seed: Tensor) -> Tensor:
     x = x.contiguous()
     out, dropped = torch.empty_like(x), min(round(rate * _LEVELS), _LEVELS - 1)
-    # The high bit keeps the seed's type, and so the compiled kernel, the same for every seed.
     _dropout_kernel[(triton.cdiv(x.numel(), 2048),)](
         x,
         residual,
         out,
         x.numel(),
-        seed | 2**62,
+        seed,
         dropped,
         1 / (1 - dropped / _LEVELS),
         BLOCK=2048,
@@ -61,7 +60,7 @@ class DropoutAdd(torch.autograd.Function):
     """dropout(x) + residual. The backward pass draws the mask again from the seed."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, residual: Tensor, rate: float, seed: int) -> Tensor:
+    def forward(ctx: Any, x: Tensor, residual: Tensor, rate: float, seed: Tensor) -> Tensor:
         ctx.rate, ctx.seed = rate, seed
         return _dropout(x, residual.contiguous(), rate, seed)
 

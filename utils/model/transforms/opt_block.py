@@ -21,13 +21,15 @@ _WIDEST = 8192  # a row must fit one program's registers
 def _kernels_are_right(width: int, dtype: torch.dtype, device: torch.device) -> bool:
     from utils.model.kernels.residual import DropoutAdd, NormBesideResidual
 
+    seed = torch.ones((), dtype=torch.int64, device=device)
+
     def fused(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         normed, residual = NormBesideResidual.apply(x, weight, bias, 1e-5)
-        return DropoutAdd.apply(normed, residual, 0.25, 1)
+        return DropoutAdd.apply(normed, residual, 0.25, seed)
 
     def plain(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         ones = torch.ones(x.shape, dtype=dtype, device=device)
-        kept = DropoutAdd.apply(ones, torch.zeros_like(ones), 0.25, 1).cpu() > 0
+        kept = DropoutAdd.apply(ones, torch.zeros_like(ones), 0.25, seed).cpu() > 0
         if not 0.7 < kept.float().mean() < 0.8:
             raise RuntimeError("it drops the wrong share of elements")
         return x + F.layer_norm(x, (width,), weight, bias) * kept / 0.75
@@ -45,8 +47,8 @@ def _sublayer(block: Any, norm: nn.LayerNorm, inner: Callable[[Tensor], Tensor],
         normed, residual = NormBesideResidual.apply(x, norm.weight, norm.bias, norm.eps)
         if not rate:
             return inner(normed) + residual
-        # From the host's generator, which a checkpointed block restores and which needs no waiting.
-        return DropoutAdd.apply(inner(normed), residual, rate, int(torch.randint(2**62, ())))
+        # Drawn on the device, so that a CUDA graph draws anew at each replay.
+        return DropoutAdd.apply(inner(normed), residual, rate, torch.randint(2**62, (), device=x.device))
     if block.do_layer_norm_before:
         return x + F.dropout(inner(norm(x)), rate)
     return norm(x + F.dropout(inner(x), rate))

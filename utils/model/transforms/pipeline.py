@@ -13,6 +13,7 @@ from utils.model.transforms.adapters import Adapters
 from utils.model.transforms.base import PeftAdapter, Placement, Transform, Update
 from utils.model.transforms.block_runner import BlockRunner
 from utils.model.transforms.choices import Choices
+from utils.model.transforms.cuda_graphs import GraphedBlocks
 from utils.model.transforms.eight_bit import EightBit
 from utils.model.transforms.experts import GroupedExperts
 from utils.model.transforms.fast_layers import FastLayers
@@ -51,6 +52,7 @@ class TransformedModel:
         self.fused_blocks = FusedOptBlocks(self.tiles), FusedLlamaBlocks(lora_groups, self.tiles)
         self.host_embeddings = HostEmbeddings()
         self.blocks = BlockRunner()
+        self.graphs = GraphedBlocks()
         self.transforms: list[Transform] = [
             GrowEmbeddings(new_token_ids, settings.init_adapter, loaded),
             self.experts,
@@ -66,7 +68,8 @@ class TransformedModel:
             TiledMlps(self.tiles),
             *self.fused_blocks,
             ScoredLastBlock(),
-            self.blocks,  # last, since it wraps whichever forward pass a block has by then
+            self.blocks,  # these two wrap whichever forward pass a block has by then
+            self.graphs,
         ]
         for transform in self.transforms:
             transform.apply(model)
