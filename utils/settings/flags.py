@@ -161,7 +161,8 @@ class Settings:
     )
     compile: bool | None = _flag(
         "engine",
-        "fuse the blocks with torch.compile (default: on a GPU, if the run is long enough to repay it)",
+        "fuse the blocks with torch.compile (default: on a GPU, if the run is long enough to repay it); "
+        "--no-compile also turns off the Triton kernels and CUDA graphs",
         action=argparse.BooleanOptionalAction,
     )
     deepspeed_config: Path | None = _flag(

@@ -7,7 +7,7 @@ import numpy as np
 
 from utils.data.examples import Examples
 
-# On a GPU, sharing costs a gather of the keys and values, and the use of our own attention kernel.
+# On a GPU, sharing costs a gather of the keys and values wherever our attention kernel cannot serve.
 _LEAST_SAVING = {"cpu": 0, "cuda": 1 / 16}
 
 

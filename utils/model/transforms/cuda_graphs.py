@@ -21,6 +21,7 @@ from utils.model.attention.block_sparse import Tables, make_tables
 from utils.model.attention.layout import Packing
 from utils.model.blocks import find_blocks
 from utils.model.transforms.base import Transform
+from utils.model.transforms.lora_groups import GroupLoraLayers
 
 log = logging.getLogger(__name__)
 
@@ -174,10 +175,12 @@ class _Replay(torch.autograd.Function):
 class GraphedBlocks(Transform):
     """For fused blocks that keep their activations, with fp32 parameters that stay where they are."""
 
+    def __init__(self, lora_groups: GroupLoraLayers) -> None:
+        self._lora_groups, self.replays = lora_groups, 0
+        self.release()
+
     def apply(self, model: Any) -> None:
         *self._blocks, last = find_blocks(model)[1]
-        self.release()
-        self.replays = 0
         if not getattr(model.config, "layerdrop", 0):
             for index, block in enumerate(self._blocks):
                 block.forward = partial(self._note, index, block.forward)
@@ -186,6 +189,7 @@ class GraphedBlocks(Transform):
     def release(self) -> None:
         self._most_tokens, self._calls, self._passes = 0, list[_Call](), dict[int, _Passes]()
         self._shared: tuple[Recorder, list[Tensor], Tensor] | None = None
+        self._lora_groups.replay_copies = None
 
     def start(self, most_tokens: int) -> None:
         """Rows of up to that many tokens are replayed from now on."""
@@ -226,6 +230,9 @@ class GraphedBlocks(Transform):
         if size not in self._passes:
             try:
                 passes.record(recorder, check=not self._passes)
+                if self._lora_groups.groups and not self._passes:
+                    with recorder.aside():
+                        self._lora_groups.replay_copies = recorder.record(self._lora_groups.copy_parameters)
             except Exception as error:  # too little memory, or a layer that cannot be recorded
                 log.info("Not using CUDA graphs: %s", first_line(error))
                 self.release()

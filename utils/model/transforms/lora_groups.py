@@ -4,7 +4,7 @@ A step of few tokens is bound by the host, so each group's operands are prepared
 groups are brought up to date together.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
@@ -175,6 +175,7 @@ class GroupLoraLayers(Transform):
         self.groups: list[LoraGroup] = []
         # Copies and their parameters, by kind: a GPU copies a list at once only if it is dense and alike.
         self._copies: dict[tuple[bool, bool], tuple[list[Tensor], list[Tensor]]] = {}
+        self.replay_copies: Callable[[], None] | None = None  # a CUDA graph of them
 
     def apply(self, model: Any) -> None:
         self.groups = [LoraGroup(layers) for layers in _siblings(model)]
@@ -199,6 +200,9 @@ class GroupLoraLayers(Transform):
         return [layer for group in self.groups if group.fused for layer in group.layers]
 
     def before_forward(self) -> None:
+        (self.replay_copies or self.copy_parameters)()
+
+    def copy_parameters(self) -> None:
         with torch.no_grad():
             for copies, parameters in self._copies.values():
                 torch._foreach_copy_(copies, parameters)

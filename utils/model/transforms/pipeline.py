@@ -52,7 +52,7 @@ class TransformedModel:
         self.fused_blocks = FusedOptBlocks(self.tiles), FusedLlamaBlocks(lora_groups, self.tiles)
         self.host_embeddings = HostEmbeddings()
         self.blocks = BlockRunner()
-        self.graphs = GraphedBlocks()
+        self.graphs = GraphedBlocks(lora_groups)
         self.transforms: list[Transform] = [
             GrowEmbeddings(new_token_ids, settings.init_adapter, loaded),
             self.experts,
