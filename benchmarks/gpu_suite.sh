@@ -2,18 +2,17 @@
 # Everything that needs a GPU, offline and within half an hour:
 #
 #   bash benchmarks/gpu_suite.sh [tests] [fp16] [bf16] [small_card] [benchmark] [shared] [unshared] [small_steps]
-#                                [experts] [int8] [zero3] [long]
+#                                [experts] [int8] [long]
 #
 #   tests       the CUDA tests
 #   fp16, bf16  run_1.3b.sh on OPT-1.3b's shape, for an epoch of rm-static's size
 #   small_card  three steps of the same under --memory_limit_gb 7
 #   benchmark   benchmarks.compare on that shape
-#   shared      the same on Qwen3-1.7B's shape, rank 16, with a long system prompt
+#   shared      the same on Qwen3-1.7B's shape, rank 16, with a long system prompt and 32 examples a step
 #   unshared    that shape on chat data that shares nothing
 #   small_steps that shape and data at 16 examples a step
 #   experts     benchmarks.compare on a mixture of 64 experts with 8 active, rank 16
 #   int8        --load_in_8bit on OPT-1.3b's shape, beside bf16 and TRL with bitsandbytes' 8 bits
-#   zero3       that shape at ZeRO stages 0 and 3
 #   long        QLoRA of Llama-3.1-8B's shape on an example of 80,000 tokens, under --memory_limit_gb 15.2
 #
 # With no stage named, all run. A stage that fails or overruns does not stop the next.
@@ -38,8 +37,8 @@ read -ra recipe_flags <<<"${RECIPE_FLAGS:-}"
 read -ra benchmark_flags <<<"${BENCHMARK_FLAGS:-}"
 
 declare -A weights=([tests]=120 [fp16]=100 [bf16]=85 [small_card]=45 [benchmark]=180
-    [shared]=220 [unshared]=220 [small_steps]=200 [experts]=160 [int8]=150 [zero3]=70 [long]=240)
-all_stages=(tests fp16 bf16 small_card benchmark shared unshared small_steps experts int8 zero3 long)
+    [shared]=220 [unshared]=220 [small_steps]=200 [experts]=160 [int8]=150 [long]=240)
+all_stages=(tests fp16 bf16 small_card benchmark shared unshared small_steps experts int8 long)
 stages=("$@")
 ((${#stages[@]})) || stages=("${all_stages[@]}")
 weight_left=0
@@ -94,10 +93,13 @@ run_stage() {
         benchmark)
             compare --shape "$shape" --contenders product padded trl --trl b32+grouped+tight b64+varlen+compile+liger
             ;;
-        shared) compare_on_qwen --lengths system_prompt --trl b16+varlen+liger b16+varlen+compile+liger ;;
+        shared)
+            compare_on_qwen --lengths system_prompt --examples_per_step 32 --warmup_steps 20 --steps 30 \
+                --trl b32+varlen+liger b32+varlen+compile+liger
+            ;;
         unshared) compare_on_qwen --lengths replies --trl b64+varlen+liger b64+varlen+compile+liger ;;
         small_steps)
-            compare_on_qwen --lengths replies --examples_per_step 16 --steps 20 \
+            compare_on_qwen --lengths replies --examples_per_step 16 --warmup_steps 30 --steps 40 \
                 --trl b16+varlen+liger b16+varlen+compile+liger
             ;;
         experts)
@@ -108,7 +110,6 @@ run_stage() {
             compare --shape "$shape" --contenders product trl --trl b64+varlen+int8 \
                 --product_flags=--load_in_8bit --product_flags=
             ;;
-        zero3) compare --shape "$shape" --contenders product --product_flags=--zero_stage=3 --product_flags= ;;
         long)
             compare --shape llama-8b --lengths book --train lora_only --lora_dim 32 --examples_per_step 1 \
                 --warmup_steps 1 --steps 1 --eval_examples 1 --contenders product \

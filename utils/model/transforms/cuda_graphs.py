@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from utils.errors import first_line
 from utils.model.attention.block_sparse import Tables, make_tables
 from utils.model.attention.layout import Packing
 from utils.model.blocks import find_blocks
 from utils.model.transforms.base import Transform
-from utils.model.transforms.lora_groups import GroupLoraLayers
+from utils.model.transforms.lora_groups import GroupLoraLayers, LoraGroup
 
 log = logging.getLogger(__name__)
 
@@ -87,12 +87,37 @@ class Recorder:
         return graph.replay
 
 
+class _Trainable:
+    """The blocks' parameters that train, and one buffer for all their gradients."""
+
+    def __init__(self, blocks: nn.Module, groups: Sequence[LoraGroup]) -> None:
+        self._blocks, self._groups = blocks, groups
+        self.parameters = [parameter for parameter in blocks.parameters() if parameter.requires_grad]
+        self.sizes = [parameter.numel() for parameter in self.parameters]
+        self.gradients = self.parameters[0].new_empty(sum(self.sizes))
+
+    def _exchange(self, old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
+        others = dict(zip(map(id, old), new, strict=True))
+        for module in self._blocks.modules():
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                setattr(module, name, others.get(id(parameter), parameter))
+        for group in self._groups:
+            group.parameters = [others.get(id(parameter), parameter) for parameter in group.parameters]
+
+    @contextmanager
+    def aliased(self) -> Iterator[Sequence[Tensor]]:
+        """Autograd may tie the parameters themselves to the default stream, which no graph can wait for."""
+        self._exchange(self.parameters, aliases := [nn.Parameter(p.detach()) for p in self.parameters])
+        try:
+            yield aliases
+        finally:
+            self._exchange(aliases, self.parameters)
+
+
 class _Passes:
     """For rows of one size. A graph reads and writes fixed addresses, which are this one's tensors."""
 
-    def __init__(
-        self, x: Tensor, calls: Sequence[_Call], parameters: Sequence[Tensor], gradients: Tensor
-    ) -> None:
+    def __init__(self, x: Tensor, calls: Sequence[_Call], trainable: _Trainable) -> None:
         size, rotary = filled_size(x.shape[1]), _rotary_tables(calls)
         self.x, self.out, self.d_out, self.d_x, *self._rotary = (
             like.new_zeros(1, size, like.shape[2]) for like in [x] * 4 + rotary
@@ -101,7 +126,7 @@ class _Passes:
         self._blocks = [(call.forward, [own[id(table)] for table in call.rotary]) for call in calls]
         layout = Tables(torch.empty(0), size, size)
         self._tables = replace(layout, values=x.new_zeros(sum(layout.sizes), dtype=torch.int32))
-        self.parameters, self.gradients, self._needs_x = parameters, gradients, x.requires_grad
+        self.trainable, self._needs_x = trainable, x.requires_grad
         self.windows: list[int] = []
         self.forward, self.backward = self._forward, self._backward
 
@@ -120,18 +145,19 @@ class _Passes:
         packing, x = _AnyRow(self._tables), self.x.detach().requires_grad_(self._needs_x)
         out = x
         torch.clear_autocast_cache()  # a cast that it had kept would be missing from the graph
-        with torch.enable_grad():
+        with torch.enable_grad(), self.trainable.aliased() as parameters:
             for forward, rotary in self._blocks:
                 out = forward(out, packing=packing, position_embeddings=rotary)
         self.out.copy_(out.detach())
-        self._ends, self.windows = [x, out], [window for window in packing.windows_seen if window]
+        self._ends = [out, *parameters, *[x] * self._needs_x]
+        self.windows = [window for window in packing.windows_seen if window]
 
     def _backward(self) -> None:
-        (x, out), self._ends = self._ends, []
-        with torch.autocast(x.device.type, enabled=False):
-            inputs = [*self.parameters, *[x] * self._needs_x]
+        (out, *inputs), self._ends = self._ends, []
+        with torch.autocast(out.device.type, enabled=False):
             found = torch.autograd.grad(out, inputs, self.d_out, materialize_grads=True)
-            torch.cat([part.flatten() for part in found[: len(self.parameters)]], out=self.gradients)
+            parts = [part.flatten() for part in found[: len(self.trainable.sizes)]]
+            torch.cat(parts, out=self.trainable.gradients)
         if self._needs_x:
             self.d_x.copy_(found[-1])
 
@@ -140,8 +166,9 @@ class _Passes:
             self.d_out.normal_(std=1e-3)
             self.forward()
             self.backward()
-        results = [tensor.nan_to_num().float() for tensor in (self.out, self.d_x, self.gradients)]
-        for tensor in (self.out, self.d_x, self.gradients):
+        written = self.out, self.d_x, self.trainable.gradients
+        results = [tensor.nan_to_num().float() for tensor in written]
+        for tensor in written:
             tensor.zero_()
         return results
 
@@ -164,12 +191,12 @@ class _Replay(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        passes, tokens = ctx.passes, grad.shape[1]
+        passes, trainable, tokens = ctx.passes, ctx.passes.trainable, grad.shape[1]
         passes.d_out[:, :tokens], passes.d_out[:, tokens:] = grad, 0
         passes.backward()
-        parts = passes.gradients.clone().split([parameter.numel() for parameter in passes.parameters])
+        parts = trainable.gradients.clone().split(trainable.sizes)
         d_x = passes.d_x[:, :tokens].clone() if ctx.needs_input_grad[1] else None
-        return None, d_x, *(part.view(p.shape) for part, p in zip(parts, passes.parameters, strict=True))
+        return None, d_x, *(part.view(p.shape) for part, p in zip(parts, trainable.parameters, strict=True))
 
 
 class GraphedBlocks(Transform):
@@ -188,14 +215,15 @@ class GraphedBlocks(Transform):
 
     def release(self) -> None:
         self._most_tokens, self._calls, self._passes = 0, list[_Call](), dict[int, _Passes]()
-        self._shared: tuple[Recorder, list[Tensor], Tensor] | None = None
+        self._shared: tuple[Recorder, _Trainable] | None = None
         self._lora_groups.replay_copies = None
 
     def start(self, most_tokens: int) -> None:
         """Rows of up to that many tokens are replayed from now on."""
-        if parameters := [p for block in self._blocks for p in block.parameters() if p.requires_grad]:
-            gradients = parameters[0].new_empty(sum(parameter.numel() for parameter in parameters))
-            self._most_tokens, self._shared = most_tokens, (Recorder(), [*parameters], gradients)
+        blocks = nn.ModuleList(self._blocks)
+        if any(parameter.requires_grad for parameter in blocks.parameters()):
+            self._most_tokens = most_tokens
+            self._shared = Recorder(), _Trainable(blocks, self._lora_groups.groups)
 
     def _serves(self, packing: Packing | None) -> bool:
         if packing is None or not (packing.fused_blocks and torch.is_grad_enabled()):
@@ -216,7 +244,7 @@ class GraphedBlocks(Transform):
         # The graphs were recorded as if no window were reached.
         if passes and packing and all(window >= packing.longest for window in passes.windows):
             self.replays += 1
-            x = _Replay.apply(passes, x, *passes.parameters)
+            x = _Replay.apply(passes, x, *passes.trainable.parameters)
         else:
             for call in calls:
                 x = call.forward(x, **call.keywords)
@@ -224,8 +252,8 @@ class GraphedBlocks(Transform):
 
     def _loaded(self, x: Tensor, calls: Sequence[_Call], packing: Packing) -> _Passes | None:
         assert self._shared
-        recorder, size = self._shared[0], filled_size(x.shape[1])
-        passes = self._passes.get(size) or _Passes(x, calls, *self._shared[1:])
+        (recorder, trainable), size = self._shared, filled_size(x.shape[1])
+        passes = self._passes.get(size) or _Passes(x, calls, trainable)
         passes.load(x, calls, packing)
         if size not in self._passes:
             try:
