@@ -192,7 +192,7 @@ def test_the_gpu_suite_goes_on_after_a_failing_stage(tmp_path):
     assert subprocess.run(command, cwd=tmp_path, env=os.environ | variables).returncode == 1
     outcomes = [line.split()[1:3] for line in (tmp_path / "results/stages.txt").read_text().splitlines()]
     later = ["fp16", "bf16", "small_card", "benchmark", "shared", "unshared", "small_steps", "experts"]
-    later += ["int8", "zero3", "long"]
+    later += ["int8", "long"]
     assert outcomes == [["tests", "failed"], *([stage, "passed"] for stage in later)]
 
     def flags(stage, skip):
