@@ -2,6 +2,7 @@ import os
 
 # Tests make their own models and data, and talk only to loopback.
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.pop("HF_HUB_ETAG_TIMEOUT", None)  # httpcore2 overflows on a very long one
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 # The models are tiny, and idle threads spin, which slows everything else on a busy machine.
