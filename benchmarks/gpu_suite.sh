@@ -95,12 +95,12 @@ run_stage() {
             ;;
         shared)
             compare_on_qwen --lengths system_prompt --examples_per_step 32 --warmup_steps 20 --steps 30 \
-                --trl b32+varlen+liger b32+varlen+compile+liger
+                --product_flags=--cuda_graphs --product_flags= --trl b32+varlen+liger b32+varlen+compile+liger
             ;;
         unshared) compare_on_qwen --lengths replies --trl b64+varlen+liger b64+varlen+compile+liger ;;
         small_steps)
             compare_on_qwen --lengths replies --examples_per_step 16 --warmup_steps 30 --steps 40 \
-                --trl b16+varlen+liger b16+varlen+compile+liger
+                --product_flags=--cuda_graphs --product_flags= --trl b16+varlen+liger b16+varlen+compile+liger
             ;;
         experts)
             compare --shape moe-3.5b --train lora_only --lora_dim 16 --contenders product trl \

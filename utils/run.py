@@ -201,7 +201,7 @@ def _train(run: Run, setup: Setup) -> tuple[TransformedModel, dict[str, Any]]:
     with running_engine(objective, optimizer, setup.engine_config) as engine, fast_cpu_dropout(comm.device):
         restore_weights(checkpoints, engine, transformed.model, rounded)
         trainer = Trainer(engine, comm, planning, settings.max_grad_norm, run.stopping)
-        run_startup_checks(trainer, data, state, settings.compile)
+        run_startup_checks(trainer, data, state, settings)
         restore_optimizer(checkpoints, trainer, optimizer)
         if best:
             restore_best(checkpoints, state, best)

@@ -162,8 +162,13 @@ class Settings:
     compile: bool | None = _flag(
         "engine",
         "fuse the blocks with torch.compile (default: on a GPU, if the run is long enough to repay it); "
-        "--no-compile also turns off the Triton kernels and CUDA graphs",
+        "--no-compile also turns off the Triton kernels",
         action=argparse.BooleanOptionalAction,
+    )
+    cuda_graphs: bool = _flag(
+        "engine",
+        "replay small steps as CUDA graphs, where the host would hold the GPU up (experimental)",
+        False,
     )
     deepspeed_config: Path | None = _flag(
         "engine", "a JSON file laid over the generated configuration", type=Path

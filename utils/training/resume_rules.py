@@ -24,7 +24,7 @@ PLAN_FLAGS = (
 )
 MAY_CHANGE = (
     *PLAN_FLAGS,
-    *("compile", "per_device_eval_batch_size", "data_output_path"),
+    *("compile", "cuda_graphs", "per_device_eval_batch_size", "data_output_path"),
     # Only the examples in a step count.
     *("per_device_train_batch_size", "gradient_accumulation_steps"),
     # Judged by their contents, so that files may move.

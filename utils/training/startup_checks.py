@@ -13,6 +13,7 @@ from utils.machine import kernel_check, memory
 from utils.machine.memory_plan import holds_a_step
 from utils.model.comparison import choose_path, probe_examples, relative_error
 from utils.model.configuration import has_dropout
+from utils.settings import Settings
 from utils.training.int8_checks import settle_int8
 from utils.training.train_state import TrainState
 from utils.training.trainer import Trainer
@@ -26,7 +27,6 @@ _RANGE_TOKENS = 128
 # only. torch.compile takes up to a minute and gains 7%, which a quarter of an hour on an H100 repays.
 _WORK_FOR_KERNELS = 1e14
 _WORK_FOR_COMPILING = 1e17
-_STEPS_FOR_GRAPHS = 50  # which repay recording them
 # In a block's parameters times tokens. Above it, an H200 takes longer over a block than a slow host does.
 _WORK_FOR_GRAPHS = 4e11
 
@@ -107,16 +107,23 @@ def _compile(trainer: Trainer, examples: Examples) -> None:
         log.warning("Not using compiled blocks: %s", fault)
 
 
-def _suits_graphs(trainer: Trainer) -> bool:
-    """They hold their activations apart from all other memory, and the gradients twice more."""
+def _start_graphs(trainer: Trainer) -> None:
     planning, objective, plan = trainer.planning, trainer.objective, trainer.plan
-    is_plain = not (plan.zero_stage or plan.recomputes or plan.checkpointed_blocks or plan.tiled)
-    is_fused = objective.path.fused_blocks and not (
-        objective.blocks.compiled or planning.size.largest_experts
-    )
-    needed = planning.predicted_bytes + 3 * planning.room.spare_bytes + 16 * planning.size.trainable
-    has_kernels = objective.dtype.itemsize == 2 and kernel_check.triton_serves(trainer.parameters[0])
-    return is_plain and is_fused and has_kernels and needed < planning.limit_bytes
+    size, is_half = planning.size, objective.dtype.itemsize == 2
+    # They hold their activations apart from all other memory, and copies of the gradients.
+    needed = planning.predicted_bytes + 3 * planning.room.spare_bytes + 16 * size.trainable
+    needs = {
+        "the Triton kernels, and 16 bits": is_half and kernel_check.triton_serves(trainer.parameters[0]),
+        "ZeRO stage 0": not plan.zero_stage,
+        "fused blocks that are not compiled": objective.path.fused_blocks and not objective.blocks.compiled,
+        "a model without experts": not size.largest_experts,
+        "a plan that keeps all activations": not (plan.recomputes or plan.checkpointed_blocks or plan.tiled),
+        "more free memory": needed < planning.limit_bytes,
+    }
+    if lacking := next((need for need, is_met in needs.items() if not is_met), None):
+        log.info("Not using CUDA graphs: they need %s.", lacking)
+    else:
+        objective.transformed.graphs.start(int(_WORK_FOR_GRAPHS / size.block_parameters))
 
 
 def take_fastest_path(trainer: Trainer, examples: Examples, longest: int) -> None:
@@ -131,13 +138,10 @@ def take_fastest_path(trainer: Trainer, examples: Examples, longest: int) -> Non
     trainer.replan(trainer.objective.path, trainer.planning.size)
 
 
-def run_startup_checks(
-    trainer: Trainer, data: PreparedData, state: TrainState, compile_blocks: bool | None
-) -> None:
-    comm, size = trainer.comm, trainer.planning.size
+def run_startup_checks(trainer: Trainer, data: PreparedData, state: TrainState, settings: Settings) -> None:
+    comm, size, compile_blocks = trainer.comm, trainer.planning.size, settings.compile
     work = (size.frozen + size.trainable) * state.steps * trainer.planning.work.step_tokens
-    has_many_steps = state.steps >= _STEPS_FOR_GRAPHS
-    repays_kernels = work > _WORK_FOR_KERNELS or has_many_steps
+    repays_kernels = work > _WORK_FOR_KERNELS or settings.cuda_graphs
     kernel_check.allow_triton(repays_kernels if compile_blocks is None else compile_blocks)
     if trainer.objective.dtype == torch.float16:
         _require_fp16_range(trainer, data.train)
@@ -153,5 +157,5 @@ def run_startup_checks(
     if compile_blocks and trainer.plan.zero_stage < 3 and not trainer.plan.recomputes:
         _compile(trainer, data.train)
     _confirm_memory(trainer, data.train)
-    if has_many_steps and _suits_graphs(trainer):
-        trainer.objective.transformed.graphs.start(int(_WORK_FOR_GRAPHS / size.block_parameters))
+    if settings.cuda_graphs:
+        _start_graphs(trainer)

@@ -17,7 +17,6 @@ from utils.model.attention import interface
 from utils.model.attention.block_sparse import Tables
 from utils.model.objective import Objective
 from utils.model.transforms import cuda_graphs
-from utils.training import startup_checks
 
 
 class Repeater:
@@ -71,10 +70,15 @@ def test_another_attention_gives_way(monkeypatch, caplog):
     assert caplog.text.count("Not using CUDA graphs") == 1
 
 
+def test_a_run_that_cannot_have_them_says_why(flags, caplog):
+    with caplog.at_level("INFO"):
+        assert train_here(*flags, "--cuda_graphs", "--dtype", "fp32")["graph_replays"] == 0
+    assert "Not using CUDA graphs: they need the Triton kernels, and 16 bits" in caplog.text
+
+
 @pytest.fixture
-def long_run(flags, tmp_path, monkeypatch):
+def long_run(flags, tmp_path):
     def make(architecture, *more):
-        monkeypatch.setattr(startup_checks, "_STEPS_FOR_GRAPHS", 8)
         sizes = {} if architecture == "opt" else {"num_key_value_heads": 4, "intermediate_size": 128}
         model = write_model(tmp_path / "model", architecture, num_hidden_layers=3, **sizes)
         data = write_data(tmp_path / "data", train=96)
@@ -95,12 +99,11 @@ def long_run(flags, tmp_path, monkeypatch):
         ("llama", "--dtype bf16 --lora_dim 8 --load_in_4bit"),
     ],
 )
-def test_a_run_learns_the_same_without_them(architecture, more, long_run, tmp_path, monkeypatch):
+def test_a_run_learns_the_same_without_them(architecture, more, long_run, tmp_path):
     if "4bit" in more and not importlib.util.find_spec("bitsandbytes"):
         pytest.skip("needs bitsandbytes")
     flags = long_run(architecture, *more.split())
-    graphed = train_here(*flags)
-    monkeypatch.setattr(startup_checks, "_STEPS_FOR_GRAPHS", 9)
+    graphed = train_here(*flags, "--cuda_graphs")
     plain = train_here(*flags, "--output_dir", tmp_path / "plain")
     assert graphed["graph_replays"] >= 8 and plain["graph_replays"] == 0
     first, last = (evaluation["loss"] for evaluation in (plain["evaluations"][0], plain["evaluations"][-1]))
@@ -112,6 +115,7 @@ def test_a_run_learns_the_same_without_them(architecture, more, long_run, tmp_pa
 def test_each_replay_draws_its_own_dropout_so_a_run_resumes(architecture, long_run, tmp_path):
     dropout = "--dropout" if architecture == "opt" else "--lora_dropout"
     flags = long_run(architecture, "--dtype", "bf16", "--lora_dim", 8, dropout, 0.2, "--save_dtype", "fp32")
+    flags.append("--cuda_graphs")
     assert train_here(*flags, "--output_dir", tmp_path / "whole")["graph_replays"] == 8
     stop_in(4, *flags)
     assert train_here(*flags)["graph_replays"] == 5

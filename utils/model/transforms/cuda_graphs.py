@@ -172,12 +172,12 @@ class _Passes:
             tensor.zero_()
         return results
 
-    def record(self, recorder: Recorder, check: bool) -> None:
+    def record(self, recorder: Recorder) -> None:
         """The check also lets the libraries set themselves up, which they cannot while being recorded."""
-        expected = self._results(recorder) if check else None
+        expected = self._results(recorder)
         with recorder.aside():
             self.forward, self.backward = recorder.record(self._forward), recorder.record(self._backward)
-        for got, want in zip(self._results(recorder), expected, strict=True) if expected else ():
+        for got, want in zip(self._results(recorder), expected, strict=True):
             if not (got - want).norm() <= _MOST_ERROR * want.norm():
                 raise RuntimeError("they give other results")
 
@@ -257,7 +257,7 @@ class GraphedBlocks(Transform):
         passes.load(x, calls, packing)
         if size not in self._passes:
             try:
-                passes.record(recorder, check=not self._passes)
+                passes.record(recorder)
                 if self._lora_groups.groups and not self._passes:
                     with recorder.aside():
                         self._lora_groups.replay_copies = recorder.record(self._lora_groups.copy_parameters)
