@@ -64,11 +64,11 @@ def test_a_diverged_run_fails_early_alike_after_a_resume_and_is_not_advised_to_r
     assert "resume" not in f"{whole.value} {resumed.value} {other.value}".replace(str(tmp_path), "")
 
 
-@pytest.mark.parametrize("evaluated", [True, False])
-def test_one_step_can_diverge(evaluated, flags, data_folder, tmp_path):
+@pytest.mark.parametrize(("evaluated", "more"), [(True, []), (True, ["--eval_at_end_only"]), (False, [])])
+def test_one_step_can_diverge(evaluated, more, flags, data_folder, tmp_path):
     data = data_folder if evaluated else data_folder / "train.jsonl"
     with pytest.raises(UserError, match="diverged"):
-        train_here(*flags, *TOO_FAST, "--max_steps", 1, "--data_path", data)
+        train_here(*flags, *TOO_FAST, "--max_steps", 1, "--data_path", data, *more)
     assert not (tmp_path / "out/summary.json").exists()
 
 

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.runs import logged, train_here
 from tests.tiny import VOCABULARY
+from utils.errors import UserError
 
 
 def write_rows(path, rows):
@@ -81,3 +82,20 @@ def test_whole_texts_have_no_exact_match(flags, data_folder, tmp_path):
     ][-1]
     assert "exact_match" not in mixed["sources"][str(texts)]
     assert mixed["exact_match"] == mixed["sources"][str(data_folder)]["exact_match"]
+
+
+def test_evaluating_only_at_the_end_gives_the_same_model_and_figures(flags, tmp_path):
+    flags += ["--num_train_epochs", 2.5, "--lora_dim", 4, "--dropout", 0.1]
+    usual = train_here(*flags, "--output_dir", tmp_path / "usual")["evaluations"]
+    (only,) = train_here(*flags, "--eval_at_end_only")["evaluations"]
+    assert len(usual) > 2 and (only["step"], only["loss"]) == (usual[-1]["step"], usual[-1]["loss"])
+    saved = {(tmp_path / name / "model.safetensors").read_bytes() for name in ("usual", "out")}
+    assert len(saved) == 1
+    card = (tmp_path / "out/README.md").read_text()
+    assert "(this model)" in card and "Before training" not in card
+
+
+@pytest.mark.parametrize("other", ["--eval_steps=2", "--keep_best", "--early_stopping_patience=2"])
+def test_it_is_refused_beside_flags_that_need_more_evaluations(other, flags):
+    with pytest.raises(UserError, match=f"--eval_at_end_only and {other.partition('=')[0]}"):
+        train_here(*flags, "--eval_at_end_only", other)

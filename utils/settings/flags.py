@@ -191,6 +191,7 @@ class Settings:
         "output", "checkpoint every N steps (default: about every ten minutes)", type=COUNT, metavar="N"
     )
     eval_steps: int | None = _flag("output", "also evaluate every N steps", type=COUNT, metavar="N")
+    eval_at_end_only: bool = _flag("output", "skip the evaluations before training and after epochs", False)
     keep_best: bool = _flag("output", "save the evaluated step with the lowest loss, not the last", False)
     early_stopping_patience: int | None = _flag(
         "output", "as --keep_best, and stop after N evaluations without a lower loss", type=COUNT, metavar="N"
@@ -233,6 +234,9 @@ class Settings:
             raise UserError("--eot_token is empty.", "Give a token, such as '<|endoftext|>'.")
         if self.num_warmup_steps and self.warmup_ratio:
             raise UserError("--num_warmup_steps and --warmup_ratio are both given.", "Keep one of them.")
+        for name in ("eval_steps", "keep_best", "early_stopping_patience"):
+            if self.eval_at_end_only and getattr(self, name):
+                raise UserError(f"--eval_at_end_only and --{name} are both given.", "Keep one of them.")
         if self.eval_only and self.eval_data_path:
             object.__setattr__(self, "data_path", ())
             object.__setattr__(self, "sft_only_data_path", ())

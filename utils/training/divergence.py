@@ -50,7 +50,7 @@ def _tolerated_rise(state: TrainState, losses: Sequence[float], labels: Callable
     if state.step < state.steps:
         return None
     # No later step shows what the last ones did.
-    if len(state.evaluations) > 1:
+    if len(state.evaluations) > 1 and state.evaluations[0].step == 0:
         return MARGIN if state.evaluations[-1].loss - state.evaluations[0].loss > MARGIN / 2 else None
     return MARGIN + _NOISE_OF_ONE_TOKEN / math.sqrt(labels())
 

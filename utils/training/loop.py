@@ -176,7 +176,8 @@ class TrainingLoop:
         epoch = math.ceil(len(self.data.train) / self.examples_per_step)
         for_best = steps_between_evaluations(state.steps, len(self.data.eval), self.examples_per_step)
         interval = self.settings.eval_steps or (for_best if self.best else epoch)
-        due = step == state.steps or step % epoch == 0 or step % interval == 0
+        is_on_interval = not self.settings.eval_at_end_only and (step % epoch == 0 or step % interval == 0)
+        due = step == state.steps or is_on_interval
         if due and len(self.data.eval) and not (state.evaluations and state.evaluations[-1].step == step):
             evaluation = self._evaluate(self.data.eval)
             state.evaluations.append(evaluation)

@@ -30,7 +30,8 @@ MAY_CHANGE = (
     # Judged by their contents, so that files may move.
     *("model_name_or_path", *DATA_FLAGS, "chat_template", *READING_FLAGS),
     *("output_dir", "overwrite_output_dir", "save_steps", "save_dtype", "save_adapter_only"),
-    *("eval_steps", "report_to", "enable_tensorboard", "tensorboard_path", "print_loss", "check"),
+    *("eval_steps", "eval_at_end_only"),
+    *("report_to", "enable_tensorboard", "tensorboard_path", "print_loss", "check"),
     *("deepspeed", "local_rank", "compute_fp32_loss", "trust_remote_code"),
 )
 TRAINING_DATA, EVALUATION_DATA, CONFIG = "training data", "evaluation data", "config.json"
