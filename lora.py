@@ -212,6 +212,14 @@ def _acts_as_linear(module: nn.Linear) -> bool:
 # How a base weight is stored.
 
 
+class LowRank(NamedTuple):
+    """left @ right + bias."""
+
+    left: Tensor
+    right: Tensor
+    bias: Tensor | None = None
+
+
 class WeightStorage:
     """A plain matrix. A subclass keeps it in another form, such as 4 bits, under the same adapter code."""
 
@@ -233,6 +241,12 @@ class WeightStorage:
         """beta * start + x times the weight, from inputs to outputs or else `backward`. See `addmm_`."""
         matrix = operand(weight, x.dtype)
         return addmm_(start, x, matrix if self.fan_in_fan_out != backward else matrix.T, beta)
+
+    def add_low_rank(
+        self, start: LowRank, x: Tensor, weight: Tensor, backward: bool, beta: float = 1
+    ) -> Tensor:
+        """`addmm`, with a start that is still to be computed, which a kernel may do without writing it."""
+        return self.addmm(matmul(*start), x, weight, backward, beta)
 
 
 def full_shape(parameter: Tensor) -> torch.Size:
@@ -434,7 +448,8 @@ def lora_forward(x: Tensor, branch: Tensor, operands: LoraOperands) -> tuple[Ten
     bases, hidden = operands.bases, matmul(branch, operands.lora_a).mul_(operands.scaling)
     layers = zip(bases, _split(hidden, len(bases)), operands.lora_bs, operands.biases, strict=True)
     return hidden, [
-        base.storage.addmm(matmul(part, b, bias), x, base.weight, False) for base, part, b, bias in layers
+        base.storage.add_low_rank(LowRank(part, b, bias), x, base.weight, False)
+        for base, part, b, bias in layers
     ]
 
 
@@ -458,12 +473,14 @@ def lora_backward(
             parts = [nn.functional.pad(part, (0, 8), value=1) for part in parts]
         d_bs = [matmul_as(part.T, grad, dtype) for part, grad in zip(parts, grads, strict=True)]
         if needs_x:
-            d_x, beta = matmul(d_hidden, operands.lora_a.T), operands.scaling
+            low_rank = LowRank(d_hidden, operands.lora_a.T)
             if not branch_is_x:
-                d_branch = d_x * beta
-                d_x, beta = None, 1
+                d_branch = matmul(*low_rank).mul_(operands.scaling)
             for base, grad in zip(operands.bases, grads, strict=True):
-                d_x, beta = base.storage.addmm(d_x, grad, base.weight, True, beta), 1
+                if branch_is_x and d_x is None:
+                    d_x = base.storage.add_low_rank(low_rank, grad, base.weight, True, operands.scaling)
+                else:
+                    d_x = base.storage.addmm(d_x, grad, base.weight, True)
     if operands.trains_biases:
         return LoraGradients(d_x, d_branch, d_a, [d_b[:-8] for d_b in d_bs], [d_b[-1] for d_b in d_bs])
     return LoraGradients(d_x, d_branch, d_a, d_bs, [None] * len(grads))

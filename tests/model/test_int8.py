@@ -1,17 +1,21 @@
 """--load_in_8bit: its matmuls against float64, its kernels in Triton's interpreter, and whole runs."""
 
 import json
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from lora import LinearLayer_LoRA, LowRank, lora_linears
 from tests import reference
 from tests.resuming import assert_identical
 from tests.runs import export_here, interpret, logged, needs_triton, stop_in, train_here, train_on_two_ranks
 from tests.tiny import PRECISIONS, error, write_model
 from utils.errors import UserError
 from utils.model import int8
+from utils.model.transforms.eight_bit import Int8Storage
 from utils.training import int8_checks
 
 RECIPE = ["--lora_dim", 4, "--only_optimize_lora", "--max_steps", 6, "--learning_rate", 2e-2]
@@ -24,21 +28,29 @@ def with_outliers(rows, width, device):
     return x
 
 
+def low_rank_of(rows, rank, width, device, dtype):
+    shapes = (rows, rank), (rank, width), (width,)
+    return LowRank(*(2 * torch.randn(shape, device=device, dtype=dtype) for shape in shapes))
+
+
 @pytest.mark.parametrize(("device", "dtype"), PRECISIONS)
 @pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.parametrize("start", ["nothing", "bias", "matrix"])
+@pytest.mark.parametrize("start", ["nothing", "bias", "matrix", "low rank"])
 def test_a_matmul_with_outliers_is_within_two_percent(start, backward, device, dtype, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setitem(int8.INT8_ROWS, device, 20)
     weight = torch.randn(192, 320, device=device) / 20
     matrix = weight if backward else weight.T
     x = with_outliers(45, len(matrix), device).to(dtype)
-    shape = {"nothing": None, "bias": (matrix.shape[1],), "matrix": (45, matrix.shape[1])}[start]
-    given, beta = (
-        shape and torch.randn(shape, device=device, dtype=dtype) * 5,
-        0.5 if start == "matrix" else 1,
-    )
-    want = x.double() @ matrix.double() + (0 if given is None else beta * given.double())
+    left, right, bias = low_rank = low_rank_of(45, 8, matrix.shape[1], device, dtype)
+    whole = left.double() @ right.double() + bias
+    given, added, beta = {
+        "nothing": (None, 0, 1),
+        "bias": (bias, bias, 1),
+        "matrix": (whole.to(dtype), whole, 0.5),
+        "low rank": (low_rank, whole, 0.5),
+    }[start]
+    want = x.double() @ matrix.double() + beta * added
     codes, scales = int8.quantize_matrix(weight)
     arithmetic = int8.Int8Arithmetic(dtype, torch.device(device))
     arithmetic.matmul = int8.int_matmul if int8.has_exact_int_matmul(x.device) else int8.float_matmul
@@ -67,17 +79,54 @@ def check_the_kernels(device, dtype):
     codes, scales = kernels.quantize_rows(x, None, turn)
     kernels.multiply(codes, weight.T, scales, factors, turn, out := x.new_full((3, 64), torch.nan), 0)
     assert error(out[0], x[0].float() @ plain.T) < 0.02 and not out[1].any() and out[2].isnan().all()
+    # As a group's forward pass has them, with a slice of its activations; then as its backward pass has.
+    for rank, beta in [(3, 1), (40, 1 / 128), (200, 4)]:
+        left, right, bias = low_rank_of(3, 2 * rank, 64, device, dtype)
+        left, right = left[:, rank:], right[:rank]
+        right, bias = (right, bias) if beta == 1 else (right.T.contiguous().T, None)
+        got = torch.full_like(out, torch.nan)
+        kernels.multiply(codes, weight.T, scales, factors, turn, got, beta, LowRank(left, right, bias))
+        want = out + beta * (left.double() @ right.double() + (0 if bias is None else bias))
+        assert error(got[:2], want[:2]) < torch.finfo(dtype).eps and got[2].isnan().all()
+
+
+def check_layers_on_the_kernels(device, dtype):
+    """Two that share their input, so that the backward pass adds both an adapter's output and a matrix."""
+    from utils.model.kernels import int8 as kernels
+
+    torch.manual_seed(0)
+    assert int8.kernels_are_right(dtype, device)
+    arithmetic, x = int8.Int8Arithmetic(dtype, device), with_outliers(45, 128, device).requires_grad_()
+    layers, want = [], []
+    for width in (64, 192):
+        weight, bias = torch.randn(width, 128, device=device) / 20, torch.randn(width, device=device)
+        layers.append(layer := LinearLayer_LoRA(weight.clone(), 8, lora_scaling=2, bias=bias))
+        lora_a, lora_b = layer.adapter_parameters()
+        lora_b.data.normal_(std=0.3)
+        want.append(x @ weight.T + bias + x @ lora_a @ lora_b / 4)
+        layer.storage = Int8Storage(layer, arithmetic, SimpleNamespace(dtype=dtype, device=device))
+    with (
+        mock.patch.object(int8, "triton_serves", lambda _: True),
+        mock.patch.object(kernels, "multiply", wraps=kernels.multiply) as multiply,
+    ):
+        got, want = torch.cat(lora_linears(layers, x), 1), torch.cat(want, 1)
+        grad = torch.randn_like(got)
+        (d_got,), (d_want,) = torch.autograd.grad(got, x, grad), torch.autograd.grad(want, x, grad.float())
+    assert error(got, want) < 0.02 and error(d_got, d_want) < 0.02
+    assert ["low_rank" in call.kwargs for call in multiply.call_args_list] == [True, True, True, False]
 
 
 @needs_triton
 def test_the_kernels_in_tritons_interpreter():
-    interpret(f"from {__name__} import *; check_the_kernels(torch.device('cpu'), torch.float16)")
+    where = "(torch.device('cpu'), torch.float16)"
+    interpret(f"from {__name__} import *; check_the_kernels{where}; check_layers_on_the_kernels{where}")
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_kernels(dtype):
-    check_the_kernels(torch.device("cuda"), dtype)
+    check_the_kernels(torch.device("cuda", 0), dtype)
+    check_layers_on_the_kernels(torch.device("cuda", 0), dtype)
 
 
 @pytest.mark.parametrize(("architecture", "dtype"), [("opt", "bf16"), ("gpt2", "fp32"), ("llama", "fp16")])

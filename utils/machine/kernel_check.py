@@ -35,7 +35,7 @@ def _triton_starts() -> bool:
 
 @cache
 def generation(device: torch.device) -> int:
-    return torch.cuda.get_device_capability(device)[0]
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
 
 
 def triton_serves(tensor: Tensor) -> bool:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lora import LowRank, matmul
 from utils.machine.kernel_check import agrees, triton_serves
 from utils.machine.memory_plan import INT8_ROWS
 
@@ -81,8 +82,12 @@ def has_exact_int_matmul(device: torch.device) -> bool:
         return False
 
 
-def _multiply(matmul: Matmul, codes: Tensor, weight: Tensor, *others: Any) -> None:
-    rescale(matmul(codes, weight), *others)
+def computed(start: Tensor | LowRank | None) -> Tensor | None:
+    return matmul(*start) if isinstance(start, LowRank) else start
+
+
+def _multiply(sum_up: Matmul, codes: Tensor, weight: Tensor, *others: Any) -> None:
+    rescale(sum_up(codes, weight), *others)
 
 
 def _kernels() -> tuple[Any, Any]:
@@ -93,20 +98,20 @@ def _kernels() -> tuple[Any, Any]:
 
 @cache
 def kernels_are_right(dtype: torch.dtype, device: torch.device) -> bool:
-    def results(quantize: Any, multiply: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
-        x, factors, weight = (tensor.detach() for tensor in inputs)
-        matrix, out, weight = rotation(x.dtype, x.device), x[:, : 3 * BLOCK].clone(), weight.float()
+    def results(in_triton: bool, *inputs: Tensor) -> tuple[Tensor, ...]:
+        x, factors, weight, right = (tensor.detach() for tensor in inputs)
+        quantize, multiply = _kernels() if in_triton else (quantize_rows, partial(_multiply, float_matmul))
+        matrix, bias = rotation(x.dtype, x.device), factors[: 3 * BLOCK]
         codes, scales = quantize(x, factors, matrix)
-        multiply(codes, (24 * weight).to(torch.int8), scales / 999, factors[: 3 * BLOCK], matrix, out, 0.5)
-        return codes * scales, out
+        operands = codes, (24 * weight.float()).to(torch.int8), scales / 999, bias, matrix
+        low_rank = LowRank(x[:, : len(right)], right / 8, bias)
+        multiply(*operands, added := matmul(*low_rank), 0.5)
+        if in_triton:
+            multiply(*operands, fused := torch.zeros_like(added), 0.5, low_rank)
+        return codes * scales, added, fused if in_triton else added
 
-    fast, plain = (
-        partial(results, *_kernels()),
-        partial(results, quantize_rows, partial(_multiply, float_matmul)),
-    )
-    return agrees(
-        "int8", fast, plain, [(133, 5 * BLOCK), (5 * BLOCK,), (5 * BLOCK, 3 * BLOCK)], dtype, device
-    )
+    shapes = [(133, 5 * BLOCK), (5 * BLOCK,), (5 * BLOCK, 3 * BLOCK), (144, 3 * BLOCK)]
+    return agrees("int8", partial(results, True), partial(results, False), shapes, dtype, device)
 
 
 def quantize_matrix(out_by_in: Tensor) -> tuple[Tensor, Tensor]:
@@ -141,7 +146,13 @@ class Int8Arithmetic:
         self._last = None
 
     def addmm(
-        self, start: Tensor | None, x: Tensor, codes: Tensor, scales: Tensor, backward: bool, beta: float
+        self,
+        start: Tensor | LowRank | None,
+        x: Tensor,
+        codes: Tensor,
+        scales: Tensor,
+        backward: bool,
+        beta: float,
     ) -> Tensor:
         """As `WeightStorage.addmm`."""
         in_triton = x.dtype.itemsize == 2 and triton_serves(x) and kernels_are_right(x.dtype, x.device)
@@ -152,9 +163,12 @@ class Int8Arithmetic:
         if backward and x.is_cuda and not in_triton:
             # cuBLAS is fast only where both operands are dense along the summed dimension.
             matrix = codes.T.contiguous().T
-        if start is None:
-            start, beta = x.new_empty(len(x), matrix.shape[1]), 0
-        out = start.repeat(len(x), 1) if start.dim() == 1 else start
+        if isinstance(start, LowRank) and in_triton and self.quantizes_inputs:
+            multiply, out = partial(multiply, low_rank=start), x.new_empty(len(x), matrix.shape[1])
+        elif (start := computed(start)) is None:
+            out, beta = x.new_empty(len(x), matrix.shape[1]), 0
+        else:
+            out = start.repeat(len(x), 1) if start.dim() == 1 else start
         if not self.quantizes_inputs:
             turn = self._rotations[0]
             sums = _rotated(x.to(turn.dtype), turn) @ matrix.to(turn.dtype)
