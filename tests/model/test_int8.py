@@ -1,5 +1,6 @@
 """--load_in_8bit: its matmuls against float64, its kernels in Triton's interpreter, and whole runs."""
 
+import itertools
 import json
 from types import SimpleNamespace
 from unittest import mock
@@ -11,10 +12,19 @@ from safetensors.torch import load_file
 from lora import LinearLayer_LoRA, LowRank, lora_linears
 from tests import reference
 from tests.resuming import assert_identical
-from tests.runs import export_here, interpret, logged, needs_triton, stop_in, train_here, train_on_two_ranks
+from tests.runs import (
+    command,
+    export_here,
+    interpret,
+    logged,
+    needs_triton,
+    stop_in,
+    train_here,
+    train_on_two_ranks,
+)
 from tests.tiny import PRECISIONS, error, write_model
 from utils.errors import UserError
-from utils.model import int8
+from utils.model import int8, int8_matmuls
 from utils.model.transforms.eight_bit import Int8Storage
 from utils.training import int8_checks
 
@@ -53,7 +63,6 @@ def test_a_matmul_with_outliers_is_within_two_percent(start, backward, device, d
     want = x.double() @ matrix.double() + beta * added
     codes, scales = int8.quantize_matrix(weight)
     arithmetic = int8.Int8Arithmetic(dtype, torch.device(device))
-    arithmetic.matmul = int8.int_matmul if int8.has_exact_int_matmul(x.device) else int8.float_matmul
     got = arithmetic.addmm(given, x, codes, scales.to(arithmetic.dtype), backward, beta)
     assert got.dtype == dtype and error(got, want) < 0.02
     assert error(int8.matrix_values(codes, scales), weight) < 0.01
@@ -62,11 +71,31 @@ def test_a_matmul_with_outliers_is_within_two_percent(start, backward, device, d
 def test_an_input_is_quantized_anew_once_it_changes_and_a_nan_stays_one():
     codes, scales = int8.quantize_matrix(weight := torch.randn(64, 64))
     arithmetic, x = int8.Int8Arithmetic(torch.float32, torch.device("cpu")), torch.randn(3, 64)
-    arithmetic.matmul = int8.float_matmul
     arithmetic.addmm(None, x, codes, scales, False, 1)
     x.neg_()[1], x[2, 5] = 0, torch.nan
     got = arithmetic.addmm(None, x, codes, scales, False, 1)
     assert error(got[0], x[0] @ weight.T) < 0.02 and not got[1].any() and got[2].isnan().all()
+
+
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="needs AVX2")
+def test_a_cpu_without_vnni_never_saturates():
+    done = command("-c", f"from {__name__} import *; check_onednn()", env={"ONEDNN_MAX_CPU_ISA": "AVX2"})
+    assert done.returncode == 0, done.stderr
+
+
+def check_onednn():
+    """Outliers that meet are the worst case, since the rotation makes both flat and alike."""
+    torch.manual_seed(0)
+    cpu, matmul = torch.device("cpu"), int8_matmuls.onednn_matmul
+    full = torch.full((64, 64), 127, dtype=torch.int8)
+    assert int8_matmuls.is_exact(matmul, cpu) and matmul(torch.cat([full, -full]), full)[0, 0] < 64 * 127**2
+    weight, arithmetic = torch.randn(256, 256), int8.Int8Arithmetic(torch.float32, cpu)
+    weight[0, 0] = 1000
+    for rows, backward in itertools.product((1, 3, 300), (False, True)):
+        x, results = with_outliers(rows, 256, cpu), []
+        for arithmetic.matmul in (matmul, int8_matmuls.float_matmul):
+            results.append(arithmetic.addmm(None, x, *int8.quantize_matrix(weight), backward, 1))
+        assert torch.equal(*results)
 
 
 def check_the_kernels(device, dtype):
@@ -175,6 +204,19 @@ def test_a_sensitive_layer_stays_exact_also_on_resuming(
     assert all(torch.equal(got[name], want[name]) for name in want)
 
 
+def test_a_layer_that_gives_one_token_a_massive_output_stays_exact(flags, tmp_path):
+    """As language models do for the first token. Its error is no larger than usual for its size."""
+    model = reference.load(folder := write_model(tmp_path / "massive"))
+    block, first = model.model.decoder.layers[0], model.model.decoder.embed_positions.weight.data[2]
+    first[0] = 100
+    block.fc1.weight.data *= 1e-3
+    block.fc1.bias.data *= 1e-3
+    block.fc1.weight.data[0], block.fc1.bias.data[0] = torch.eye(len(first))[0], -7
+    model.save_pretrained(folder)
+    layers = train_here(*flags, *RECIPE, "--model_name_or_path", folder)["unquantized_layers"]
+    assert layers == ["model.decoder.layers.0.fc2"]
+
+
 def test_layers_go_back_until_the_loss_is_right(flags, sensitive_folder, monkeypatch):
     monkeypatch.setattr(int8_checks, "_MOST_ERROR", torch.inf)
     monkeypatch.setattr(int8_checks, "_MOST_LOSS", 0.01)
@@ -188,6 +230,7 @@ def test_without_int8_matmuls_it_says_so_and_gives_the_same(flags, tmp_path, mon
 
     train_here(*flags, *RECIPE, "--output_dir", tmp_path / "usual")
     monkeypatch.setattr(torch, "_int_mm", refuse)
+    monkeypatch.setattr(int8_matmuls, "onednn_matmul", refuse)
     caplog.clear()
     train_here(*flags, *RECIPE)
     assert "only save memory" in caplog.text

@@ -6,23 +6,18 @@ copy serves both passes.
 """
 
 import weakref
-from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from lora import LowRank, matmul
 from utils.machine.kernel_check import agrees, triton_serves
 from utils.machine.memory_plan import INT8_ROWS
+from utils.model.int8_matmuls import LARGEST, LARGEST_GRADIENT, Matmul, exact_matmuls, float_matmul
 
 BLOCK = 64
-_LARGEST = 127
-_FEWEST_ROWS = 32  # cuBLAS refuses 16 or fewer
-
-Matmul = Callable[[Tensor, Tensor], Tensor]
 
 
 @cache
@@ -39,12 +34,14 @@ def _rotated(x: Tensor, matrix: Tensor) -> Tensor:
     return (x.reshape(-1, BLOCK) @ matrix).view(x.shape)
 
 
-def quantize_rows(x: Tensor, factors: Tensor | None, matrix: Tensor) -> tuple[Tensor, Tensor]:
+def quantize_rows(
+    x: Tensor, factors: Tensor | None, matrix: Tensor, largest: int = LARGEST
+) -> tuple[Tensor, Tensor]:
     """The codes of x, rotated and then multiplied by `factors`, and a scale for each row."""
     x = _rotated(x.to(matrix.dtype), matrix)
     x = x if factors is None else x.mul_(factors)
-    # A little under 127, since the product is rounded to 16 bits before it is rounded to a whole number.
-    inverse = ((_LARGEST - 0.5) / x.abs().amax(1, keepdim=True).clamp_(min=1e-30).float()).to(x.dtype)
+    # A little less, since the product is rounded to 16 bits before it is rounded to a whole number.
+    inverse = ((largest - 0.5) / x.abs().amax(1, keepdim=True).clamp_(min=1e-30).float()).to(x.dtype)
     return x.mul_(inverse).round_().to(torch.int8), inverse.float().reciprocal_()
 
 
@@ -60,26 +57,6 @@ def rescale(
         out.copy_(
             torch.addmm(out.view(-1, BLOCK).float(), values.view(-1, BLOCK), matrix.T, beta=beta).view_as(out)
         )
-
-
-def int_matmul(codes: Tensor, matrix: Tensor) -> Tensor:
-    if codes.is_cuda and len(codes) < _FEWEST_ROWS:
-        return int_matmul(F.pad(codes, (0, 0, 0, _FEWEST_ROWS - len(codes))), matrix)[: len(codes)]
-    return torch._int_mm(codes, matrix)
-
-
-def float_matmul(codes: Tensor, matrix: Tensor) -> Tensor:
-    """The same sums, for a device without fast int8."""
-    return codes.float() @ matrix.float()
-
-
-def has_exact_int_matmul(device: torch.device) -> bool:
-    """A card without int8 refuses, and a CPU without VNNI may saturate its sums."""
-    codes = (torch.arange(64 * 256, device=device) % 253 - 126).to(torch.int8).view(64, 256)
-    try:
-        return torch.equal(int_matmul(codes, codes.T).float(), float_matmul(codes, codes.T))
-    except RuntimeError:
-        return False
 
 
 def computed(start: Tensor | LowRank | None) -> Tensor | None:
@@ -120,7 +97,9 @@ def quantize_matrix(out_by_in: Tensor) -> tuple[Tensor, Tensor]:
     rotated = _rotated(out_by_in.float(), matrix)
     rotated = (matrix.T @ rotated.unflatten(0, (-1, BLOCK))).flatten(0, 1)
     largest = torch.maximum(rotated.amax(1), -rotated.amin(1)).clamp_(min=1e-30)
-    scales = (largest / (_LARGEST - 0.5)).bfloat16().float()
+    if out_by_in.is_cpu:
+        largest = torch.maximum(largest, (rotated[:, ::2] + rotated[:, 1::2]).abs_().amax(1))
+    scales = (largest / (LARGEST - 0.5)).bfloat16().float()
     return rotated.div_(scales[:, None]).round_().to(torch.int8), scales
 
 
@@ -137,7 +116,8 @@ class Int8Arithmetic:
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         # The sums would overflow fp16.
         self.dtype = dtype if dtype == torch.bfloat16 else torch.float32
-        self.matmul: Matmul = int_matmul
+        self.matmuls = exact_matmuls(device)
+        self.matmul = self.matmuls[0]
         self.quantizes_inputs = True  # only a forward pass may do without
         self._rotations = rotation(self.dtype, device), rotation(dtype, device)
         self._last: tuple[Any, int, list[tuple[Tensor, Tensor]]] | None = None
@@ -160,9 +140,10 @@ class Int8Arithmetic:
         # torch's sums take four bytes each, so it gets some rows at a time.
         turn, count = self._rotations[in_triton], max(len(x) * in_triton, INT8_ROWS[x.device.type])
         matrix = codes if backward else codes.T
-        if backward and x.is_cuda and not in_triton:
+        if backward and not in_triton:
+            quantize = partial(quantize, largest=LARGEST_GRADIENT[x.device.type])
             # cuBLAS is fast only where both operands are dense along the summed dimension.
-            matrix = codes.T.contiguous().T
+            matrix = codes.T.contiguous().T if x.is_cuda else codes
         if isinstance(start, LowRank) and in_triton and self.quantizes_inputs:
             multiply, out = partial(multiply, low_rank=start), x.new_empty(len(x), matrix.shape[1])
         elif (start := computed(start)) is None:

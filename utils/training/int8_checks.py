@@ -41,8 +41,9 @@ class _Compared(WeightStorage):
     ) -> Tensor:
         exact = self._storage.stored_matmul(x)
         off = (self._storage.addmm(None, x, weight, backward).float() - exact).norm(dim=1)
-        # Token by token, since a few tokens' activations dwarf all the others.
-        self.error = max(self.error, float((off / exact.float().norm(dim=1).clamp(min=1e-30)).mean()))
+        # Against the usual token's output. Where a token's is massive, all later ones attend to its error.
+        usual = exact.float().norm(dim=1).median().clamp(min=1e-30)
+        self.error = max(self.error, float(off.square().mean().sqrt() / usual))
         return exact if start is None else exact.add_(start, alpha=beta)
 
 
@@ -80,7 +81,7 @@ def _choose_matmul(transform: EightBit, dtype: torch.dtype, device: torch.device
     codes, scales = weight.to(torch.int8), x.new_ones(len(weight), dtype=arithmetic.dtype)
     calls = _TIMED_CALLS[device.type]
     own, times = _seconds(lambda: matmul(x.clone(), weight.T), calls), {}
-    for candidate in [int8.int_matmul] * int8.has_exact_int_matmul(device) + [int8.float_matmul]:
+    for candidate in arithmetic.matmuls:
         arithmetic.matmul = candidate
         times[candidate] = _seconds(lambda: arithmetic.addmm(None, x.clone(), codes, scales, False, 1), calls)
         if times[candidate] < own:

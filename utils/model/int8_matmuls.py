@@ -1,0 +1,66 @@
+"""torch's matmuls of int8, which all give the same sums.
+
+A CPU without VNNI adds each two neighbouring products in 16 bits, where one side is unsigned. So that they
+fit, on every CPU two neighbouring weights along the inputs add up to at most `LARGEST`. Along the outputs
+they do not, so a gradient has seven bits.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+LARGEST = 127
+LARGEST_GRADIENT = {"cpu": 64, "cuda": LARGEST}
+_FEWEST_ROWS = 32  # cuBLAS refuses 16 or fewer
+
+Matmul = Callable[[Tensor, Tensor], Tensor]
+
+
+def int_matmul(codes: Tensor, matrix: Tensor) -> Tensor:
+    if codes.is_cuda and len(codes) < _FEWEST_ROWS:
+        return int_matmul(F.pad(codes, (0, 0, 0, _FEWEST_ROWS - len(codes))), matrix)[: len(codes)]
+    return torch._int_mm(codes, matrix)
+
+
+@torch.compiler.disable  # it cannot trace oneDNN's layout
+def onednn_matmul(codes: Tensor, matrix: Tensor) -> Tensor:
+    zero_point, one = max(0, -int(codes.min())), torch.ones(1)
+    if matrix.T.is_contiguous():  # prepacking ignores strides
+        packed = torch.ops.onednn.qlinear_prepack(matrix.T, None)
+    else:
+        packed = matrix.contiguous().to_mkldnn()
+    return torch.ops.onednn.qlinear_pointwise(
+        codes.view(torch.uint8) + zero_point, 1.0, zero_point, packed, one, torch.zeros(1, dtype=torch.int64),
+        None, 1.0, 0, torch.float32, "none", [], "",
+    )  # fmt: skip
+
+
+def float_matmul(codes: Tensor, matrix: Tensor) -> Tensor:
+    """For a device without fast int8."""
+    return codes.float() @ matrix.float()
+
+
+def is_exact(matmul: Matmul, device: torch.device) -> bool:
+    """Tried at the limits above, where a sum of any other two products would saturate."""
+    draws = torch.randint(2, (2, 128, 128), generator=torch.Generator().manual_seed(0)).to(device)
+    weight = (LARGEST * torch.stack([draws[0], 1 - draws[0]], dim=2).flatten(1)).to(torch.int8)
+    signs = (2 * draws[1] - 1).to(torch.int8)
+    passes = [
+        (LARGEST * signs.repeat(1, 2), weight.T),
+        (LARGEST_GRADIENT[device.type] * signs, weight.T.contiguous().T if weight.is_cuda else weight),
+    ]
+    try:
+        return all(torch.equal(matmul(*operands).float(), float_matmul(*operands)) for operands in passes)
+    except RuntimeError:  # a card without int8
+        return False
+
+
+def exact_matmuls(device: torch.device) -> list[Matmul]:
+    """With the one first that should be fastest."""
+    cpu = torch.cpu.get_capabilities()
+    # There torch's own is a plain loop.
+    needs_onednn = device.type == "cpu" and cpu.get("avx2") and not cpu.get("avx512_vnni")
+    matmul = onednn_matmul if needs_onednn else int_matmul
+    return [matmul, float_matmul] if is_exact(matmul, device) else [float_matmul]
