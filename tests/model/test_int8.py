@@ -52,13 +52,13 @@ def test_a_matmul_with_outliers_is_within_two_percent(start, backward, device, d
     weight = torch.randn(192, 320, device=device) / 20
     matrix = weight if backward else weight.T
     x = with_outliers(45, len(matrix), device).to(dtype)
-    left, right, bias = low_rank = low_rank_of(45, 8, matrix.shape[1], device, dtype)
-    whole = left.double() @ right.double() + bias
+    whole = torch.randn(45, matrix.shape[1], device=device, dtype=dtype) * 5
+    left, right, bias = low_rank = low_rank_of(45, 1, matrix.shape[1], device, dtype)
     given, added, beta = {
         "nothing": (None, 0, 1),
-        "bias": (bias, bias, 1),
-        "matrix": (whole.to(dtype), whole, 0.5),
-        "low rank": (low_rank, whole, 0.5),
+        "bias": (whole[0], whole[0].double(), 1),
+        "matrix": (whole, whole.double(), 0.5),
+        "low rank": (low_rank, left.double() @ right.double() + bias, 0.5),
     }[start]
     want = x.double() @ matrix.double() + beta * added
     codes, scales = int8.quantize_matrix(weight)
