@@ -213,11 +213,14 @@ def _acts_as_linear(module: nn.Linear) -> bool:
 
 
 class LowRank(NamedTuple):
-    """left @ right + bias."""
+    """left @ right + bias, still to be computed, which a kernel may do without writing it."""
 
     left: Tensor
     right: Tensor
     bias: Tensor | None = None
+
+
+Start = Tensor | LowRank | None  # what a matmul adds to
 
 
 class WeightStorage:
@@ -235,18 +238,10 @@ class WeightStorage:
         """The matrix as a plain layer would hold it."""
         return weight
 
-    def addmm(
-        self, start: Tensor | None, x: Tensor, weight: Tensor, backward: bool, beta: float = 1
-    ) -> Tensor:
+    def addmm(self, start: Start, x: Tensor, weight: Tensor, backward: bool, beta: float = 1) -> Tensor:
         """beta * start + x times the weight, from inputs to outputs or else `backward`. See `addmm_`."""
         matrix = operand(weight, x.dtype)
         return addmm_(start, x, matrix if self.fan_in_fan_out != backward else matrix.T, beta)
-
-    def add_low_rank(
-        self, start: LowRank, x: Tensor, weight: Tensor, backward: bool, beta: float = 1
-    ) -> Tensor:
-        """`addmm`, with a start that is still to be computed, which a kernel may do without writing it."""
-        return self.addmm(matmul(*start), x, weight, backward, beta)
 
 
 def full_shape(parameter: Tensor) -> torch.Size:
@@ -448,8 +443,7 @@ def lora_forward(x: Tensor, branch: Tensor, operands: LoraOperands) -> tuple[Ten
     bases, hidden = operands.bases, matmul(branch, operands.lora_a).mul_(operands.scaling)
     layers = zip(bases, _split(hidden, len(bases)), operands.lora_bs, operands.biases, strict=True)
     return hidden, [
-        base.storage.add_low_rank(LowRank(part, b, bias), x, base.weight, False)
-        for base, part, b, bias in layers
+        base.storage.addmm(LowRank(part, b, bias), x, base.weight, False) for base, part, b, bias in layers
     ]
 
 
@@ -478,7 +472,7 @@ def lora_backward(
                 d_branch = matmul(*low_rank).mul_(operands.scaling)
             for base, grad in zip(operands.bases, grads, strict=True):
                 if branch_is_x and d_x is None:
-                    d_x = base.storage.add_low_rank(low_rank, grad, base.weight, True, operands.scaling)
+                    d_x = base.storage.addmm(low_rank, grad, base.weight, True, operands.scaling)
                 else:
                     d_x = base.storage.addmm(d_x, grad, base.weight, True)
     if operands.trains_biases:
@@ -548,8 +542,13 @@ def matmul(x: Tensor, matrix: Tensor, start: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.binary(x, start, weight, None, "add")
 
 
-def addmm_(start: Tensor | None, x: Tensor, matrix: Tensor, beta: float = 1) -> Tensor:
-    """beta * start + x @ matrix. `start` is nothing, a bias, or a matrix whose buffer this may take over."""
+def computed(start: Start) -> Tensor | None:
+    return matmul(*start) if isinstance(start, LowRank) else start
+
+
+def addmm_(start: Start, x: Tensor, matrix: Tensor, beta: float = 1) -> Tensor:
+    """beta * start + x @ matrix. `start` may be a bias, or a matrix whose buffer this may take over."""
+    start = computed(start)
     if start is None or start.dim() == 1 or _is_for_onednn(matrix):
         return matmul(x, matrix, start if start is None or beta == 1 else start.mul_(beta))
     (_addmm_op if torch.compiler.is_compiling() else _addmm)(start, x, matrix, beta)

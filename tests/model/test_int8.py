@@ -86,9 +86,9 @@ def test_a_cpu_without_vnni_never_saturates():
 def check_onednn():
     """Outliers that meet are the worst case, since the rotation makes both flat and alike."""
     torch.manual_seed(0)
-    cpu, matmul = torch.device("cpu"), int8_matmuls.onednn_matmul
+    cpu, matmul = torch.device("cpu"), int8_matmuls.OneDnnMatmul
     full = torch.full((64, 64), 127, dtype=torch.int8)
-    assert int8_matmuls.is_exact(matmul, cpu) and matmul(torch.cat([full, -full]), full)[0, 0] < 64 * 127**2
+    assert int8_matmuls.is_exact(matmul, cpu) and matmul(full)(torch.cat([full, -full]))[0, 0] < 64 * 127**2
     weight, arithmetic = torch.randn(256, 256), int8.Int8Arithmetic(torch.float32, cpu)
     weight[0, 0] = 1000
     for rows, backward in itertools.product((1, 3, 300), (False, True)):
@@ -106,7 +106,7 @@ def check_the_kernels(device, dtype):
     x[1], x[2, 70] = 0, torch.nan
     weight, factors = int8.quantize_matrix(plain := torch.randn(64, 8320, device=device) / 99)
     codes, scales = kernels.quantize_rows(x, None, turn)
-    kernels.multiply(codes, weight.T, scales, factors, turn, out := x.new_full((3, 64), torch.nan), 0)
+    kernels.multiply(weight.T, codes, scales, factors, turn, out := x.new_full((3, 64), torch.nan), 0)
     assert error(out[0], x[0].float() @ plain.T) < 0.02 and not out[1].any() and out[2].isnan().all()
     # As a group's forward pass has them, with a slice of its activations; then as its backward pass has.
     for rank, beta in [(3, 1), (40, 1 / 128), (200, 4)]:
@@ -114,7 +114,7 @@ def check_the_kernels(device, dtype):
         left, right = left[:, rank:], right[:rank]
         right, bias = (right, bias) if beta == 1 else (right.T.contiguous().T, None)
         got = torch.full_like(out, torch.nan)
-        kernels.multiply(codes, weight.T, scales, factors, turn, got, beta, LowRank(left, right, bias))
+        kernels.multiply(weight.T, codes, scales, factors, turn, got, beta, LowRank(left, right, bias))
         want = out + beta * (left.double() @ right.double() + (0 if bias is None else bias))
         assert error(got[:2], want[:2]) < torch.finfo(dtype).eps and got[2].isnan().all()
 
@@ -230,7 +230,7 @@ def test_without_int8_matmuls_it_says_so_and_gives_the_same(flags, tmp_path, mon
 
     train_here(*flags, *RECIPE, "--output_dir", tmp_path / "usual")
     monkeypatch.setattr(torch, "_int_mm", refuse)
-    monkeypatch.setattr(int8_matmuls, "onednn_matmul", refuse)
+    monkeypatch.setattr(int8_matmuls, "OneDnnMatmul", refuse)
     caplog.clear()
     train_here(*flags, *RECIPE)
     assert "only save memory" in caplog.text

@@ -38,7 +38,7 @@ def launch_each():
     cross_entropy.cross_entropy(x.float(), ones(3, dtype=torch.int64), x)
     codes, scales = int8.quantize_rows(x, ones(512), turn := ones(64, 64))
     low_rank = LowRank(ones(3, 256), ones(256, 512), ones(512))
-    int8.multiply(codes, ones(512, 512, dtype=torch.int8), scales, ones(512), turn, x, 1, low_rank)
+    int8.multiply(ones(512, 512, dtype=torch.int8), codes, scales, ones(512), turn, x, 1, low_rank)
 
 
 def print_shared_bytes(capability):

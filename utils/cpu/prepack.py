@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from lora import WeightStorage, addmm_, matmul
+from lora import Start, WeightStorage, addmm_, matmul
 from utils.cpu.heap import drop_file_pages
 from utils.machine.kernel_check import agrees
 
@@ -45,9 +45,7 @@ class PrepackedStorage(WeightStorage):
         self._matrices = [_prepack(out_by_in), *([_prepack(out_by_in.T)] if backward else [])]
         drop_file_pages(weight.data)
 
-    def addmm(
-        self, start: Tensor | None, x: Tensor, weight: Tensor, backward: bool, beta: float = 1
-    ) -> Tensor:
+    def addmm(self, start: Start, x: Tensor, weight: Tensor, backward: bool, beta: float = 1) -> Tensor:
         return addmm_(start, x, self._matrices[backward], beta)
 
     def plain(self) -> WeightStorage:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lora import LowRank, matmul
+from lora import LowRank, Start, computed, matmul
 from utils.machine.kernel_check import agrees, triton_serves
 from utils.machine.memory_plan import INT8_ROWS
 from utils.model.int8_matmuls import LARGEST, LARGEST_GRADIENT, Matmul, exact_matmuls, float_matmul
@@ -59,28 +59,24 @@ def rescale(
         )
 
 
-def computed(start: Tensor | LowRank | None) -> Tensor | None:
-    return matmul(*start) if isinstance(start, LowRank) else start
+def _steps(by: Matmul | None, weight: Tensor, largest: int = LARGEST) -> tuple[Any, Any]:
+    """`quantize_rows`, and `rescale` of codes @ weight. The Triton kernels, unless `by` is one of torch's."""
+    if by is None:
+        from utils.model.kernels import int8
 
-
-def _multiply(sum_up: Matmul, codes: Tensor, weight: Tensor, *others: Any) -> None:
-    rescale(sum_up(codes, weight), *others)
-
-
-def _kernels() -> tuple[Any, Any]:
-    from utils.model.kernels import int8
-
-    return int8.quantize_rows, int8.multiply
+        return int8.quantize_rows, partial(int8.multiply, weight)
+    sum_up = by(weight)
+    return partial(quantize_rows, largest=largest), lambda codes, *others: rescale(sum_up(codes), *others)
 
 
 @cache
 def kernels_are_right(dtype: torch.dtype, device: torch.device) -> bool:
     def results(in_triton: bool, *inputs: Tensor) -> tuple[Tensor, ...]:
         x, factors, weight, right = (tensor.detach() for tensor in inputs)
-        quantize, multiply = _kernels() if in_triton else (quantize_rows, partial(_multiply, float_matmul))
+        quantize, multiply = _steps(None if in_triton else float_matmul, (24 * weight.float()).to(torch.int8))
         matrix, bias = rotation(x.dtype, x.device), factors[: 3 * BLOCK]
         codes, scales = quantize(x, factors, matrix)
-        operands = codes, (24 * weight.float()).to(torch.int8), scales / 999, bias, matrix
+        operands = codes, scales / 999, bias, matrix
         low_rank = LowRank(x[:, : len(right)], right / 8, bias)
         multiply(*operands, added := matmul(*low_rank), 0.5)
         if in_triton:
@@ -110,6 +106,13 @@ def matrix_values(codes: Tensor, scales: Tensor) -> Tensor:
     return _rotated(rotated.flatten(0, 1), matrix.T)
 
 
+def _buffer(start: Start, x: Tensor, matrix: Tensor, beta: float) -> tuple[Tensor, float]:
+    """For x @ matrix to be added to, and the factor of what it holds."""
+    if (start := computed(start)) is None:
+        return x.new_empty(len(x), matrix.shape[1]), 0
+    return start.repeat(len(x), 1) if start.dim() == 1 else start, beta
+
+
 class Int8Arithmetic:
     """One for a model, so that layers which read the same input quantize it once."""
 
@@ -126,35 +129,24 @@ class Int8Arithmetic:
         self._last = None
 
     def addmm(
-        self,
-        start: Tensor | LowRank | None,
-        x: Tensor,
-        codes: Tensor,
-        scales: Tensor,
-        backward: bool,
-        beta: float,
+        self, start: Start, x: Tensor, codes: Tensor, scales: Tensor, backward: bool, beta: float
     ) -> Tensor:
         """As `WeightStorage.addmm`."""
-        in_triton = x.dtype.itemsize == 2 and triton_serves(x) and kernels_are_right(x.dtype, x.device)
-        quantize, multiply = _kernels() if in_triton else (quantize_rows, partial(_multiply, self.matmul))
-        # torch's sums take four bytes each, so it gets some rows at a time.
-        turn, count = self._rotations[in_triton], max(len(x) * in_triton, INT8_ROWS[x.device.type])
         matrix = codes if backward else codes.T
-        if backward and not in_triton:
-            quantize = partial(quantize, largest=LARGEST_GRADIENT[x.device.type])
-            # cuBLAS is fast only where both operands are dense along the summed dimension.
-            matrix = codes.T.contiguous().T if x.is_cuda else codes
-        if isinstance(start, LowRank) and in_triton and self.quantizes_inputs:
-            multiply, out = partial(multiply, low_rank=start), x.new_empty(len(x), matrix.shape[1])
-        elif (start := computed(start)) is None:
-            out, beta = x.new_empty(len(x), matrix.shape[1]), 0
-        else:
-            out = start.repeat(len(x), 1) if start.dim() == 1 else start
         if not self.quantizes_inputs:
-            turn = self._rotations[0]
+            (out, beta), turn = _buffer(start, x, matrix, beta), self._rotations[0]
             sums = _rotated(x.to(turn.dtype), turn) @ matrix.to(turn.dtype)
             rescale(sums, turn.new_ones(()), scales, turn, out, beta)
             return out
+        in_triton = x.dtype.itemsize == 2 and triton_serves(x) and kernels_are_right(x.dtype, x.device)
+        largest = LARGEST_GRADIENT[x.device.type] if backward else LARGEST
+        quantize, multiply = _steps(None if in_triton else self.matmul, matrix, largest)
+        if in_triton and isinstance(start, LowRank):
+            multiply, out = partial(multiply, low_rank=start), x.new_empty(len(x), matrix.shape[1])
+        else:
+            out, beta = _buffer(start, x, matrix, beta)
+        # torch's sums take four bytes each, so it gets some rows at a time.
+        turn, count = self._rotations[in_triton], max(len(x) * in_triton, INT8_ROWS[x.device.type])
         may_share = not (backward or torch.compiler.is_compiling())
         if may_share and self._last and self._last[0]() is x and self._last[1] == x._version:
             parts = self._last[2]
@@ -166,5 +158,5 @@ class Int8Arithmetic:
             if may_share:
                 self._last = weakref.ref(x, self._forget), x._version, parts
         for (rows, row_scales), into in zip(parts, out.split(count), strict=False):
-            multiply(rows, matrix, row_scales, None if backward else scales, turn, into, beta)
+            multiply(rows, row_scales, None if backward else scales, turn, into, beta)
         return out

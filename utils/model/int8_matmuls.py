@@ -15,31 +15,45 @@ LARGEST = 127
 LARGEST_GRADIENT = {"cpu": 64, "cuda": LARGEST}
 _FEWEST_ROWS = 32  # cuBLAS refuses 16 or fewer
 
-Matmul = Callable[[Tensor, Tensor], Tensor]
+Sums = Callable[[Tensor], Tensor]
+Matmul = Callable[[Tensor], Sums]  # lays a matrix out once, for all the codes that it then multiplies
 
 
-def int_matmul(codes: Tensor, matrix: Tensor) -> Tensor:
-    if codes.is_cuda and len(codes) < _FEWEST_ROWS:
-        return int_matmul(F.pad(codes, (0, 0, 0, _FEWEST_ROWS - len(codes))), matrix)[: len(codes)]
-    return torch._int_mm(codes, matrix)
+def int_matmul(matrix: Tensor) -> Sums:
+    if matrix.is_cuda:  # cuBLAS is fast only where both operands are dense along the summed dimension
+        matrix = matrix.T.contiguous().T
+
+    def sums(codes: Tensor) -> Tensor:
+        if codes.is_cuda and len(codes) < _FEWEST_ROWS:
+            return torch._int_mm(F.pad(codes, (0, 0, 0, _FEWEST_ROWS - len(codes))), matrix)[: len(codes)]
+        return torch._int_mm(codes, matrix)
+
+    return sums
 
 
-@torch.compiler.disable  # it cannot trace oneDNN's layout
-def onednn_matmul(codes: Tensor, matrix: Tensor) -> Tensor:
-    zero_point, one = max(0, -int(codes.min())), torch.ones(1)
-    if matrix.T.is_contiguous():  # prepacking ignores strides
-        packed = torch.ops.onednn.qlinear_prepack(matrix.T, None)
-    else:
-        packed = matrix.contiguous().to_mkldnn()
-    return torch.ops.onednn.qlinear_pointwise(
-        codes.view(torch.uint8) + zero_point, 1.0, zero_point, packed, one, torch.zeros(1, dtype=torch.int64),
-        None, 1.0, 0, torch.float32, "none", [], "",
-    )  # fmt: skip
+class OneDnnMatmul:
+    """Hidden from torch.compile, which cannot trace oneDNN's layout."""
+
+    @torch.compiler.disable
+    def __init__(self, matrix: Tensor) -> None:
+        if matrix.T.is_contiguous():  # prepacking ignores strides
+            self._packed = torch.ops.onednn.qlinear_prepack(matrix.T, None)
+        else:
+            self._packed = matrix.contiguous().to_mkldnn()
+
+    @torch.compiler.disable
+    def __call__(self, codes: Tensor) -> Tensor:
+        zero_point = max(0, -int(codes.min()))
+        return torch.ops.onednn.qlinear_pointwise(
+            codes.view(torch.uint8) + zero_point, 1.0, zero_point, self._packed, torch.ones(1),
+            torch.zeros(1, dtype=torch.int64), None, 1.0, 0, torch.float32, "none", [], "",
+        )  # fmt: skip
 
 
-def float_matmul(codes: Tensor, matrix: Tensor) -> Tensor:
+def float_matmul(matrix: Tensor) -> Sums:
     """For a device without fast int8."""
-    return codes.float() @ matrix.float()
+    values = matrix.float()
+    return lambda codes: codes.float() @ values
 
 
 def is_exact(matmul: Matmul, device: torch.device) -> bool:
@@ -47,12 +61,9 @@ def is_exact(matmul: Matmul, device: torch.device) -> bool:
     draws = torch.randint(2, (2, 128, 128), generator=torch.Generator().manual_seed(0)).to(device)
     weight = (LARGEST * torch.stack([draws[0], 1 - draws[0]], dim=2).flatten(1)).to(torch.int8)
     signs = (2 * draws[1] - 1).to(torch.int8)
-    passes = [
-        (LARGEST * signs.repeat(1, 2), weight.T),
-        (LARGEST_GRADIENT[device.type] * signs, weight.T.contiguous().T if weight.is_cuda else weight),
-    ]
+    passes = [(LARGEST * signs.repeat(1, 2), weight.T), (LARGEST_GRADIENT[device.type] * signs, weight)]
     try:
-        return all(torch.equal(matmul(*operands).float(), float_matmul(*operands)) for operands in passes)
+        return all(torch.equal(matmul(by)(codes).float(), float_matmul(by)(codes)) for codes, by in passes)
     except RuntimeError:  # a card without int8
         return False
 
@@ -62,5 +73,5 @@ def exact_matmuls(device: torch.device) -> list[Matmul]:
     cpu = torch.cpu.get_capabilities()
     # There torch's own is a plain loop.
     needs_onednn = device.type == "cpu" and cpu.get("avx2") and not cpu.get("avx512_vnni")
-    matmul = onednn_matmul if needs_onednn else int_matmul
+    matmul: Matmul = OneDnnMatmul if needs_onednn else int_matmul
     return [matmul, float_matmul] if is_exact(matmul, device) else [float_matmul]

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lora import WeightStorage, matmul
+from lora import Start, WeightStorage, computed, matmul
 from utils.data.examples import Examples
 from utils.model import int8
 from utils.model.transforms.eight_bit import EightBit, Int8Storage
@@ -36,15 +36,13 @@ class _Compared(WeightStorage):
     def describe(self, weight: Tensor) -> tuple[int, int, torch.dtype]:
         return self._storage.describe(weight)
 
-    def addmm(
-        self, start: Tensor | None, x: Tensor, weight: Tensor, backward: bool, beta: float = 1
-    ) -> Tensor:
+    def addmm(self, start: Start, x: Tensor, weight: Tensor, backward: bool, beta: float = 1) -> Tensor:
         exact = self._storage.stored_matmul(x)
         off = (self._storage.addmm(None, x, weight, backward).float() - exact).norm(dim=1)
         # Against the usual token's output. Where a token's is massive, all later ones attend to its error.
         usual = exact.float().norm(dim=1).median().clamp(min=1e-30)
         self.error = max(self.error, float(off.square().mean().sqrt() / usual))
-        return exact if start is None else exact.add_(start, alpha=beta)
+        return exact if (added := computed(start)) is None else exact.add_(added, alpha=beta)
 
 
 @contextmanager

@@ -119,8 +119,8 @@ def quantize_rows(x: Tensor, factors: Tensor | None, matrix: Tensor) -> tuple[Te
 
 
 def multiply(
-    codes: Tensor,
     weight: Tensor,
+    codes: Tensor,
     scales: Tensor,
     factors: Tensor | None,
     matrix: Tensor,

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lora import LowRank, WeightStorage, is_partitioned
+from lora import Start, WeightStorage, is_partitioned
 from utils.cpu.heap import drop_file_pages
 from utils.errors import UserError
 from utils.model.base_model import LoadedModel
-from utils.model.int8 import BLOCK, Int8Arithmetic, computed, matrix_values, quantize_matrix
+from utils.model.int8 import BLOCK, Int8Arithmetic, matrix_values, quantize_matrix
 from utils.model.transforms.adapters import Adapters
 from utils.model.transforms.base import Placement, Transform
 from utils.model.transforms.fast_layers import StoredLayer
@@ -40,18 +40,11 @@ class Int8Storage(WeightStorage):
         matrix = matrix_values(weight, self._scales.float()).to(self._form[2])
         return matrix.T if self.fan_in_fan_out else matrix
 
-    def addmm(
-        self, start: Tensor | LowRank | None, x: Tensor, weight: Tensor, backward: bool, beta: float = 1
-    ) -> Tensor:
+    def addmm(self, start: Start, x: Tensor, weight: Tensor, backward: bool, beta: float = 1) -> Tensor:
         if self._exact is not None:
-            return self._plain.addmm(computed(start), x, self._exact, backward, beta)
+            return self._plain.addmm(start, x, self._exact, backward, beta)
         with torch.autocast(x.device.type, enabled=False):
             return self._arithmetic.addmm(start, x, weight, self._scales, backward, beta)
-
-    def add_low_rank(
-        self, start: LowRank, x: Tensor, weight: Tensor, backward: bool, beta: float = 1
-    ) -> Tensor:
-        return self.addmm(start, x, weight, backward, beta)
 
     def stored_matmul(self, x: Tensor) -> Tensor:
         """By the original weight, which is on the device only meanwhile."""

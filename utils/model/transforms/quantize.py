@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lora import WeightStorage, addmm_
+from lora import Start, WeightStorage, addmm_
 from utils.cpu.heap import drop_file_pages
 from utils.model.base_model import LoadedModel
 from utils.model.experts.stack import ExpertStack, StackStorage
@@ -48,9 +48,7 @@ class FourBitStorage(WeightStorage):
         matrix = self._format.values(weight, self.scales)
         return matrix.T.contiguous() if self.fan_in_fan_out else matrix
 
-    def addmm(
-        self, start: Tensor | None, x: Tensor, weight: Tensor, backward: bool, beta: float = 1
-    ) -> Tensor:
+    def addmm(self, start: Start, x: Tensor, weight: Tensor, backward: bool, beta: float = 1) -> Tensor:
         matrix = self._format.values(weight, self.scales, x)
         return addmm_(start, x, matrix if backward else matrix.T, beta)
 
