@@ -86,7 +86,7 @@ def test_a_cpu_without_vnni_never_saturates():
 def check_onednn():
     """Outliers that meet are the worst case, since the rotation makes both flat and alike."""
     torch.manual_seed(0)
-    cpu, matmul = torch.device("cpu"), int8_matmuls.OneDnnMatmul
+    cpu, matmul = torch.device("cpu"), int8_matmuls.onednn_matmul
     full = torch.full((64, 64), 127, dtype=torch.int8)
     assert int8_matmuls.is_exact(matmul, cpu) and matmul(full)(torch.cat([full, -full]))[0, 0] < 64 * 127**2
     weight, arithmetic = torch.randn(256, 256), int8.Int8Arithmetic(torch.float32, cpu)
@@ -230,11 +230,18 @@ def test_without_int8_matmuls_it_says_so_and_gives_the_same(flags, tmp_path, mon
 
     train_here(*flags, *RECIPE, "--output_dir", tmp_path / "usual")
     monkeypatch.setattr(torch, "_int_mm", refuse)
-    monkeypatch.setattr(int8_matmuls, "OneDnnMatmul", refuse)
+    monkeypatch.setattr(int8_matmuls, "onednn_matmul", refuse)
     caplog.clear()
     train_here(*flags, *RECIPE)
     assert "only save memory" in caplog.text
     assert logged(tmp_path / "out", "loss") == logged(tmp_path / "usual", "loss")
+
+
+def test_its_blocks_are_not_compiled(flags, caplog):
+    with caplog.at_level("INFO"):
+        assert not train_here(*flags, *RECIPE, "--compile", "--max_steps", 1)["compiled"]
+    assert "Not using compiled blocks: they need a base that is not in 8 bits." in caplog.text
+    assert "Compiling" not in caplog.text
 
 
 def test_two_ranks_under_zero_match_one(flags, sensitive_folder, tmp_path):

@@ -147,15 +147,14 @@ class Int8Arithmetic:
             out, beta = _buffer(start, x, matrix, beta)
         # torch's sums take four bytes each, so it gets some rows at a time.
         turn, count = self._rotations[in_triton], max(len(x) * in_triton, INT8_ROWS[x.device.type])
-        may_share = not (backward or torch.compiler.is_compiling())
-        if may_share and self._last and self._last[0]() is x and self._last[1] == x._version:
+        if not backward and self._last and self._last[0]() is x and self._last[1] == x._version:
             parts = self._last[2]
         else:
             self._last = None
             parts = [
                 quantize(rows, scales if backward else None, turn) for rows in x.split(count) if len(rows)
             ]
-            if may_share:
+            if not backward:
                 self._last = weakref.ref(x, self._forget), x._version, parts
         for (rows, row_scales), into in zip(parts, out.split(count), strict=False):
             multiply(rows, row_scales, None if backward else scales, turn, into, beta)

@@ -31,23 +31,20 @@ def int_matmul(matrix: Tensor) -> Sums:
     return sums
 
 
-class OneDnnMatmul:
-    """Hidden from torch.compile, which cannot trace oneDNN's layout."""
+def onednn_matmul(matrix: Tensor) -> Sums:
+    if matrix.T.is_contiguous():  # prepacking ignores strides
+        packed = torch.ops.onednn.qlinear_prepack(matrix.T, None)
+    else:
+        packed = matrix.contiguous().to_mkldnn()
 
-    @torch.compiler.disable
-    def __init__(self, matrix: Tensor) -> None:
-        if matrix.T.is_contiguous():  # prepacking ignores strides
-            self._packed = torch.ops.onednn.qlinear_prepack(matrix.T, None)
-        else:
-            self._packed = matrix.contiguous().to_mkldnn()
-
-    @torch.compiler.disable
-    def __call__(self, codes: Tensor) -> Tensor:
+    def sums(codes: Tensor) -> Tensor:
         zero_point = max(0, -int(codes.min()))
         return torch.ops.onednn.qlinear_pointwise(
-            codes.view(torch.uint8) + zero_point, 1.0, zero_point, self._packed, torch.ones(1),
+            codes.view(torch.uint8) + zero_point, 1.0, zero_point, packed, torch.ones(1),
             torch.zeros(1, dtype=torch.int64), None, 1.0, 0, torch.float32, "none", [], "",
         )  # fmt: skip
+
+    return sums
 
 
 def float_matmul(matrix: Tensor) -> Sums:
@@ -73,5 +70,5 @@ def exact_matmuls(device: torch.device) -> list[Matmul]:
     cpu = torch.cpu.get_capabilities()
     # There torch's own is a plain loop.
     needs_onednn = device.type == "cpu" and cpu.get("avx2") and not cpu.get("avx512_vnni")
-    matmul: Matmul = OneDnnMatmul if needs_onednn else int_matmul
+    matmul = onednn_matmul if needs_onednn else int_matmul
     return [matmul, float_matmul] if is_exact(matmul, device) else [float_matmul]

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 
 import torch
 
@@ -80,6 +81,22 @@ def _confirm_memory(trainer: Trainer, examples: Examples) -> None:
         trainer.use_less_memory(recoverable=True)
 
 
+def _has_all(feature: str, needs: Mapping[str, object]) -> bool:
+    if lacking := next((need for need, is_met in needs.items() if not is_met), None):
+        log.info("Not using %s: they need %s.", feature, lacking)
+    return not lacking
+
+
+def _may_compile(trainer: Trainer) -> bool:
+    # The first two would cut the compiled graph to pieces, and the compiler decides by itself what it keeps.
+    needs = {
+        "a ZeRO stage below 3": trainer.plan.zero_stage < 3,
+        "a base that is not in 8 bits": not trainer.objective.transformed.eight_bit.layers,
+        "a plan that does not recompute norms and activations": not trainer.plan.recomputes,
+    }
+    return _has_all("compiled blocks", needs)
+
+
 def _compile(trainer: Trainer, examples: Examples) -> None:
     objective = trainer.objective
     batch = trainer.batch(probe_examples(examples), [0, 2])
@@ -120,9 +137,7 @@ def _start_graphs(trainer: Trainer) -> None:
         "a plan that keeps all activations": not (plan.recomputes or plan.checkpointed_blocks or plan.tiled),
         "more free memory": needed < planning.limit_bytes,
     }
-    if lacking := next((need for need, is_met in needs.items() if not is_met), None):
-        log.info("Not using CUDA graphs: they need %s.", lacking)
-    else:
+    if _has_all("CUDA graphs", needs):
         objective.transformed.graphs.start(int(_WORK_FOR_GRAPHS / size.block_parameters))
 
 
@@ -153,8 +168,7 @@ def run_startup_checks(trainer: Trainer, data: PreparedData, state: TrainState, 
     if compile_blocks is None:
         already_fused = trainer.objective.path.fused_blocks
         compile_blocks = comm.device.type == "cuda" and work > _WORK_FOR_COMPILING and not already_fused
-    # ZeRO-3's hooks would cut the compiled graph to pieces, and the compiler decides by itself what it keeps.
-    if compile_blocks and trainer.plan.zero_stage < 3 and not trainer.plan.recomputes:
+    if compile_blocks and _may_compile(trainer):
         _compile(trainer, data.train)
     _confirm_memory(trainer, data.train)
     if settings.cuda_graphs:
