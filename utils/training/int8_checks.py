@@ -92,6 +92,7 @@ def _sensitive_layers(trainer: Trainer, transform: EightBit, examples: Examples)
     """The layers that are far off, and then the next worst until the loss is the 16-bit model's."""
     ends = [examples[n][0][-_TOKENS // _EXAMPLES :].tolist() for n in range(min(_EXAMPLES, len(examples)))]
     probe, comm, names = Examples.from_lists(ends), trainer.comm, list(transform.layers)
+    # One by one, since a layer is judged by its worst example.
     batches = [trainer.batch(probe, [index]) for index in range(len(probe))]
 
     def loss() -> float:
