@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from lora import LinearLayer_LoRA
-from tests.runs import DEVICE, logged, train_here
+from tests.runs import DEVICE, command, logged, needs_triton, train_here
 from tests.tiny import error, write_model
 from utils.cpu import heap
 from utils.cpu.prepack import PrepackedStorage, prepacking_serves
@@ -74,3 +74,20 @@ def test_a_recycled_buffer_is_reused_only_once_nothing_refers_to_it():
         assert address_and_tensor()[0] == first
     finally:
         heap.return_freed_host_memory()
+
+
+EXITING = """
+import atexit, gc, sys
+from utils.cpu.heap import importing_libraries
+
+with importing_libraries():
+    atexit.register(lambda: print("frozen:", gc.get_freeze_count() > 0, file=sys.stderr))
+    import triton
+sys.exit(3)
+"""
+
+
+@needs_triton
+def test_libraries_stay_frozen_at_exit_and_only_their_exit_handlers_are_heard():
+    done = command("-c", EXITING)
+    assert (done.returncode, done.stderr) == (3, "frozen: True\n")
