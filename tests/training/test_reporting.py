@@ -9,7 +9,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.resuming import RECIPE
-from tests.runs import command, logged, signal_in, train_here
+from tests.runs import logged, signal_in, train_here
 from utils.errors import Stopped, UserError
 from utils.output import curves
 from utils.settings.command_line import parse_settings
@@ -72,18 +72,6 @@ def test_mlflow_gets_one_run_across_a_resume(flags, tmp_path, monkeypatch):
     for name, key in (("train/loss", "loss"), ("eval/ppl", "eval_ppl")):
         points = {point.step: point.value for point in client.get_metric_history(run.info.run_id, name)}
         assert [points[step] for step in sorted(points)] == pytest.approx(logged(tmp_path / "out", key))
-
-
-def test_mlflow_is_imported_only_on_request():
-    pytest.importorskip("mlflow")
-    done = command(
-        "-c",
-        "import sys; from tests import runs; from accelerate import tracking\n"
-        "runs.comm(), runs.import_deepspeed()\n"
-        "assert 'mlflow' not in sys.modules and 'mlflow' in map(str, tracking.get_available_trackers())\n"
-        "import mlflow",
-    )
-    assert done.returncode == 0, done.stderr
 
 
 def test_a_tracker_that_fails_in_mid_run_is_dropped(flags, tmp_path, monkeypatch, caplog):

@@ -1,7 +1,6 @@
 """The DeepSpeed engine and its optimizer's state. What DeepSpeed does not document is touched only here."""
 
 import logging
-import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -23,27 +22,13 @@ from utils.training.engine_config import Config
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-@contextmanager
-def _hidden(module: str) -> Iterator[None]:
-    """Inside, it seems not to be installed, unless it is imported already."""
-    modules: dict[str, Any] = sys.modules
-    modules.setdefault(module, None)
-    try:
-        yield
-    finally:
-        if modules[module] is None:
-            del modules[module]
-
-
 def import_deepspeed() -> Any:
     """After the process group is up, because importing DeepSpeed fixes its choice of device."""
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
     warnings.filterwarnings(
         "ignore", "`torch.distributed.* is deprecated", FutureWarning
     )  # DeepSpeed's calls
-    # Its autotuner, which we never use, would spend seconds importing MLflow.
-    with _hidden("mlflow"):
-        import deepspeed
+    import deepspeed
 
     # On a CPU, DeepSpeed would otherwise spend a minute compiling a shared-memory transport.
     deepspeed.ops.__compatible_ops__ = {}
